@@ -1,0 +1,74 @@
+"""Build, validate and benchmark models on NVIDIA's DLA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlarun.errors import (
+    BuildError,
+    DeviceError,
+    DlarunError,
+    FileError,
+    Unavailable,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from dlarun.builder.bundle import Bundle
+    from dlarun.commands.build import build
+    from dlarun.commands.check import check
+    from dlarun.commands.compare import compare
+    from dlarun.commands.doctor import doctor
+    from dlarun.commands.inspect import inspect
+    from dlarun.commands.report import report
+    from dlarun.commands.validate import validate
+    from dlarun.layout import Layout
+    from dlarun.measure.statistics import compare_samples
+    from dlarun.runners.opening import open
+    from dlarun.runners.pool import Pool
+    from dlarun.runners.runner import Runner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildError",
+    "Bundle",
+    "DeviceError",
+    "DlarunError",
+    "FileError",
+    "Layout",
+    "Pool",
+    "Runner",
+    "Unavailable",
+    "UsageError",
+    "build",
+    "check",
+    "compare",
+    "compare_samples",
+    "doctor",
+    "inspect",
+    "open",
+    "report",
+    "validate",
+]
+
+# Imported on first use, so that running a bundle never pays for ONNX, pytest or plotting.
+_HOMES = {
+    "Bundle": "builder.bundle",
+    "Layout": "layout",
+    "Pool": "runners.pool",
+    "Runner": "runners.runner",
+    "compare_samples": "measure.statistics",
+    "open": "runners.opening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dlarun' has no attribute {name!r}")
+    home = _HOMES.get(name, f"commands.{name}")
+    globals()[name] = value = getattr(import_module(f"dlarun.{home}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

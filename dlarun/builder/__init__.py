@@ -1,0 +1,1 @@
+"""TensorRT recipes, bundles and the build cache."""

@@ -1,0 +1,1 @@
+"""The `dlarun` command: one thin module per subcommand."""

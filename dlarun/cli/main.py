@@ -1,0 +1,91 @@
+"""Parses the command line, runs one subcommand, and turns errors into messages and exit statuses."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+
+from dlarun import __version__
+from dlarun.errors import DlarunError
+
+COMMANDS = {
+    "compare": "build, validate and benchmark the backends side by side",
+    "build": "build the loadable and the engines from one recipe",
+    "check": "say which layers fit the DLA, and why the others don't",
+    "inspect": "say what a file is, and where its layers run",
+    "validate": "check a bundle or loadable: structure, interface, numbers",
+    "report": "make tables, HTML and differences from saved results",
+    "doctor": "say what this machine can run, and the fix for what it can't",
+}
+INTERRUPTED = 130
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    shared.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+    shared.add_argument("--debug", action="store_true", help="show tracebacks")
+    parser = argparse.ArgumentParser(
+        prog="dlarun", parents=[shared], description="Run models on NVIDIA's DLA."
+    )
+    parser.add_argument("--version", action="version", version=f"dlarun {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, parents=[shared], help=summary, description=summary)
+        if name == chosen:  # the others stay unimported
+            module = import_module(f"dlarun.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+@contextmanager
+def _stdout_reserved() -> Iterator[None]:
+    """Send what native libraries and workers print to stderr, so that stdout holds only the result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _fail(message: str, status: int, as_json: bool) -> int:
+    from dlarun.reporting.text import printable
+
+    print(f"dlarun: {printable(message, lines=True)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser(argv).parse_args(argv)
+    as_json = getattr(args, "json", False)
+    try:
+        with _stdout_reserved():
+            outcome = args.run(args)
+        print(json.dumps(outcome.data, allow_nan=False) if as_json else outcome.text, flush=True)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", INTERRUPTED, as_json)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except Exception as error:
+        if getattr(args, "debug", False):
+            raise
+        if isinstance(error, DlarunError):
+            return _fail(str(error), error.exit_status, as_json)
+        if isinstance(error, OSError):
+            return _fail(str(error), 2, as_json)
+        return _fail(f"unexpected {error!r}. Run again with --debug and report the traceback.", 1, as_json)
+    if outcome.data.get("interrupted"):
+        return INTERRUPTED
+    return 0 if outcome.ok else 1

@@ -1,0 +1,1 @@
+"""The public functions. Each composes the parts and returns data."""

@@ -1,0 +1,1 @@
+"""Strict stand-ins for the libraries that a machine lacks."""

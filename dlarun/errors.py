@@ -1,0 +1,45 @@
+"""Every error that dlarun raises. A message says what is wrong, then the fix."""
+
+
+class DlarunError(Exception):
+    """The model, file or device failed."""
+
+    exit_status = 1
+
+
+class UsageError(DlarunError, ValueError):
+    """A wrong option, name, shape or type."""
+
+    exit_status = 2
+
+
+class FileError(DlarunError):
+    """A file is missing, unreadable, damaged or of the wrong kind."""
+
+    exit_status = 2
+
+
+class BuildError(DlarunError):
+    """A model could not be built. `layers` maps each refused layer to the builder's reason."""
+
+    def __init__(self, message: str, layers: dict[str, str] | None = None, log: str = "") -> None:
+        super().__init__(message)
+        self.layers = layers or {}
+        self.log = log
+
+
+class Unavailable(DlarunError):
+    """This machine cannot do that: a benchmark skips the row and shows the reason."""
+
+
+class BrokenInstall(DlarunError):
+    """A library that this board should have is missing or does not load."""
+
+
+class DeviceError(DlarunError):
+    """A native call or a task failed. `status` is the library's code, where there is one."""
+
+    def __init__(self, message: str, call: str = "", status: int | None = None) -> None:
+        super().__init__(message)
+        self.call = call
+        self.status = status

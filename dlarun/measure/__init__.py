@@ -1,0 +1,1 @@
+"""Workers, interleaving, statistics and the studies."""

@@ -1,0 +1,1 @@
+"""ONNX: DLA rules, rewrites, splitting, quantisation and the reference run."""

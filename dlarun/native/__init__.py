@@ -1,0 +1,1 @@
+"""cuDLA and NvSci through ctypes, CUDA through cuda-python."""

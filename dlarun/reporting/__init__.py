@@ -1,0 +1,1 @@
+"""Tables, verdicts and HTML: pure functions of saved results."""

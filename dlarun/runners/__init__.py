@@ -1,0 +1,1 @@
+"""One pipeline, and a small backend for each way to reach the device."""

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep builds and kernels out of the user's cache. Workers inherit it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DLARUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of real loadables, engines and logs, which cannot be redistributed."""
+    folder = Path(os.environ.get("DLARUN_SAMPLES", SAMPLES))
+    if not folder.is_dir():
+        pytest.skip("no folder of real sample files; set DLARUN_SAMPLES")
+    return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from dlarun.board.libraries import has_gpu
+
+        if not has_gpu():
+            pytest.skip("needs a CUDA GPU")
