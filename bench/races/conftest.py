@@ -1,0 +1,34 @@
+"""Races against peers and floors. Each prints its figures; none is part of the default run."""
+
+from collections import defaultdict
+
+import pytest
+from tabulate import tabulate
+
+_recorded = defaultdict(list)
+
+
+@pytest.fixture
+def figures(request, benchmark):
+    """Record one line of the closing table, which --benchmark-json also keeps."""
+
+    def record(case, **numbers):
+        _recorded[request.node.originalname].append({"case": case, **numbers})
+        benchmark.extra_info[case] = numbers
+
+    yield record
+    if benchmark.stats is None and not benchmark.disabled:
+        benchmark.pedantic(lambda: None)  # pytest-benchmark saves only tests that used it
+
+
+def pytest_runtest_setup(item):
+    from dlarun.board.libraries import has_gpu
+
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, lines in _recorded.items():
+        terminalreporter.section(name)
+        terminalreporter.write_line(tabulate(lines, headers="keys", floatfmt=".4g"))
