@@ -1,0 +1,181 @@
+"""The header of a TensorRT engine (a plan), and the loadables inside one."""
+
+import struct
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dlarun.errors import FileError
+from dlarun.formats.files import Buffer, as_text, drop_pages, parse_json
+
+if TYPE_CHECKING:
+    from dlarun.formats.loadable import Loadable
+
+_STREAM, _CONTAINER, _RTX_CONTAINER = b"ptrt", b"ftrt", b"vtrt"
+_HEADER = struct.Struct("<4s4xQQ4s4s")  # magic, sections, whole length, version, variant
+_SECTION = struct.Struct("<4s4xQQ")  # tag, offset, length
+_EMULATOR_TAG = "EMUL"
+_STREAM_HEADER_BYTES = 44
+MAX_SECTIONS = 4096
+MAX_METADATA_BYTES = 16 << 20
+MAX_FALSE_IDENTIFIERS = 20_000
+_SCAN_BYTES = 256 << 10  # stays in the CPU's cache between passes
+_BYTES_BETWEEN_DROPS = 32 << 20
+
+
+class Section(NamedTuple):
+    tag: str
+    offset: int  # from the start of the plan
+    size: int
+
+
+class Engine(NamedTuple):
+    version: tuple[int, ...]  # TensorRT's major, minor, patch, build
+    offset: int  # of the plan, after any metadata prefix
+    size: int  # of the plan, as its header states
+    truncated: bool
+    magic: str
+    sections: tuple[Section, ...]
+
+    @property
+    def emulated(self) -> bool:
+        return any(section.tag == _EMULATOR_TAG for section in self.sections)
+
+    @property
+    def product(self) -> str:
+        return "TensorRT-RTX" if self.magic == _RTX_CONTAINER.decode() else "TensorRT"
+
+
+class Embedded(NamedTuple):
+    offset: int
+    data: memoryview
+    loadable: "Loadable"
+
+
+def plan_offset(view: memoryview) -> int | None:
+    """Where the plan starts: at 0, or after a length and a JSON object, as Ultralytics writes."""
+    magics = (_STREAM, _CONTAINER, _RTX_CONTAINER)
+    if view[:4] in magics:
+        return 0
+    start = 4 + int.from_bytes(view[:4], "little")
+    if bytes(view[4:5]) == b"{" and start <= MAX_METADATA_BYTES:
+        cut_in_metadata = start + 4 > len(view) and bytes(view[5:6]) == b'"'
+        if cut_in_metadata or view[start : start + 4] in magics:
+            return start
+    return None
+
+
+def _stream_version(plan: memoryview) -> tuple[int, tuple[int, ...]] | None:
+    """The header's size, and the version in the four five-byte items that follow it."""
+    for start in (24, 20):
+        items = bytes(plan[start : start + 20])
+        if len(items) == 20 and all(
+            items[i : i + 4] in (b"\2\x80\1\0", b"\2\0\1\0") for i in range(0, 20, 5)
+        ):
+            return start, tuple(items[4::5])
+    return None
+
+
+def is_timing_cache(view: memoryview) -> bool:
+    """A timing cache starts like an old engine, but has no version."""
+    return view[:4] == _STREAM and len(view) >= _STREAM_HEADER_BYTES and _stream_version(view) is None
+
+
+def read_engine(buffer: Buffer) -> Engine:
+    """Read the header. A file that is cut short after it is reported, not refused."""
+    view = memoryview(buffer).cast("B")
+    offset = plan_offset(view)
+    if offset is None:
+        raise FileError("This is not a TensorRT engine. `dlarun inspect` says what it is.")
+    plan = view[offset:]
+    if len(plan) < (_STREAM_HEADER_BYTES if plan[:4] == _STREAM else _HEADER.size):
+        raise FileError("The engine is cut short inside its header. Copy or build it again.")
+    version, size, sections = _read_stream(plan) if plan[:4] == _STREAM else _read_container(plan)
+    return Engine(version, offset, size, size > len(plan), bytes(plan[:4]).decode(), sections)
+
+
+def _read_stream(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Section, ...]]:
+    if (found := _stream_version(plan)) is None:
+        raise FileError("This is a TensorRT timing cache, not an engine: it only speeds up builds.")
+    header, version = found
+    length_at = 8 if header == 20 else 12 if any(plan[12:16]) else 16
+    return version, header + int.from_bytes(plan[length_at : length_at + 8], "little"), ()
+
+
+def _read_container(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Section, ...]]:
+    _, count, size, version, _ = _HEADER.unpack_from(plan)
+    table = plan[_HEADER.size : _HEADER.size + min(count, MAX_SECTIONS) * _SECTION.size]
+    entries = _SECTION.iter_unpack(table[: len(table) - len(table) % _SECTION.size])
+    sections = tuple(Section(tag.decode("latin-1"), offset, length) for tag, offset, length in entries)
+    if not 0 < count <= MAX_SECTIONS or any(section.offset + section.size > size for section in sections):
+        raise FileError("The engine is damaged: its sections do not fit its length. Copy or build it again.")
+    return tuple(version), size, sections
+
+
+def read_metadata(buffer: Buffer, engine: Engine) -> Any:
+    """The JSON in front of the plan, or None."""
+    return parse_json(as_text(memoryview(buffer)[4 : engine.offset])) if engine.offset else None
+
+
+def write_engine(version: tuple[int, ...], payload: bytes) -> bytes:
+    """A plan that only the emulator loads."""
+    start = _HEADER.size + _SECTION.size
+    header = _HEADER.pack(_CONTAINER, 1, start + len(payload), bytes((*version, 0, 0, 0)[:4]), b"rtrt")
+    return b"".join((header, _SECTION.pack(_EMULATOR_TAG.encode(), start, len(payload)), payload))
+
+
+def emulator_payload(buffer: Buffer) -> memoryview | None:
+    """What `write_engine` was given; None for anything else, a damaged engine included."""
+    try:
+        engine = read_engine(buffer)
+    except FileError:
+        return None
+    for tag, offset, size in engine.sections:
+        if tag == _EMULATOR_TAG and not engine.truncated:
+            return memoryview(buffer).cast("B")[engine.offset + offset :][:size]
+    return None
+
+
+def _identifiers(view: memoryview) -> Iterator[int]:
+    """The offsets of `NVDA`. As aligned 16-bit words it holds NV or VD, which NumPy finds with SIMD."""
+    import numpy as np
+
+    data = np.frombuffer(view, np.uint8)
+    words = data[: len(data) & ~1].view("<u2")
+    even, odd = np.frombuffer(b"NVVD", "<u2")
+    for start in range(0, len(data), _SCAN_BYTES):
+        chunk = words[start // 2 : (start + _SCAN_BYTES) // 2]
+        hits = np.flatnonzero((chunk == even) | (chunk == odd))
+        if len(hits):
+            found = start + 2 * hits - (chunk[hits] == odd)
+            found = found[(found >= 4) & (found <= len(data) - 4)]
+            for place, letter in enumerate(b"NVDA"):
+                found = found[data[found + place] == letter]
+            yield from found.tolist()
+        if start % _BYTES_BETWEEN_DROPS == 0:
+            drop_pages(view)
+
+
+def find_loadables(buffer: Buffer) -> list[Embedded]:
+    """Intact loadables at any offset. Finding none does not prove that the engine avoids the DLA."""
+    from dlarun.formats.loadable import read_loadable
+
+    view = memoryview(buffer).cast("B")
+    found: list[Embedded] = []
+    searched = misses = 0
+    for identifier in _identifiers(view):
+        start = identifier - 4
+        if start < searched:
+            continue
+        try:
+            loadable = read_loadable(view[start:])
+        except FileError:
+            loadable = None
+        if loadable and loadable.tables.tasks:
+            searched = start + loadable.end
+            found.append(Embedded(start, view[start : searched + -loadable.end % 4], loadable))
+        elif (misses := misses + 1) > MAX_FALSE_IDENTIFIERS:
+            raise FileError(
+                f"The engine holds over {MAX_FALSE_IDENTIFIERS:,} loadable identifiers that start no loadable. "
+                "It is probably damaged: copy or build it again."
+            )
+    return found

@@ -1,0 +1,70 @@
+"""Reads users' files: binary ones through a map, with no copy, and text ones as UTF-8."""
+
+import json
+import mmap
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dlarun.errors import FileError
+from dlarun.storage import StrPath
+
+Buffer = bytes | bytearray | memoryview | mmap.mmap
+
+_COLOUR_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
+
+
+class _FileMap(mmap.mmap):
+    """A read-only map of a file, whose pages can be dropped and faulted in again."""
+
+
+def map_file(path: StrPath) -> memoryview:
+    """The content of a file. It stays mapped for as long as any slice of the view lives."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+            raise FileError(f"{path} is {what}. Give a regular file.")
+        if not status.st_size:
+            raise FileError(f"{path} is empty. The build or copy that made it failed: make it again.")
+        with open(path, "rb") as file:
+            return memoryview(_FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except FileNotFoundError as error:
+        raise FileError(f"{path} does not exist. Check the path.") from error
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def drop_pages(view: memoryview) -> None:
+    """Stop counting the pages read so far against this process. The page cache keeps them."""
+    if isinstance(view.obj, _FileMap):
+        view.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def as_text(data: Buffer) -> str:
+    return str(data, "utf-8-sig", "replace")
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR_CODE.sub("", text) if "\x1b" in text else text
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"The JSON is damaged or cut short ({error}). Export it again.") from error
+
+
+@contextmanager
+def naming(path: StrPath) -> Iterator[None]:
+    """Put the file's name before the errors of readers, which see only its content."""
+    try:
+        yield
+    except FileError as error:
+        if str(error).startswith((f"{path} ", f"{path}:")):
+            raise
+        raise FileError(f"{path}: {error}") from error

@@ -1,0 +1,136 @@
+"""Decodes a loadable's tables, checking every offset, which the FlatBuffers library does not."""
+
+import struct
+from typing import Any
+
+from flatbuffers import packer
+from flatbuffers.table import Table
+
+from dlarun.errors import FileError
+from dlarun.formats.files import drop_pages
+from dlarun.formats.loadable_schema import SLOTS, VERSION, Root, Version
+
+# Tables may share content, so a small file could otherwise decode to any size. Real ones need a few thousand.
+MAX_ITEMS = 1_000_000
+MAX_NAME_BYTES = 64 << 20
+_TABLES_BETWEEN_DROPS = 32  # the kernel maps up to 2 MB around each one that is touched
+
+
+class TableReader:
+    """`end` is the end of the furthest object read so far, and `items` counts list entries."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self._slot_offsets: dict[tuple[int, type], list[int]] = {}
+        self._name_bytes = self._tables = 0
+        self.end = self.items = 0
+
+    def version(self) -> Version | None:
+        """The format version alone, which says whether the other slots mean what we expect."""
+        table = self._follow(0, "the root table")
+        offset = self._offsets(table, Root, "the root table")[0]
+        return self._field(VERSION, table + offset, "the version") if offset else None
+
+    def root(self) -> Root:
+        return self._record(Root, self._follow(0, "the root table"), "the root table")  # type: ignore[no-any-return]
+
+    def _claim(self, start: int, size: int, what: str) -> None:
+        if start < 0:
+            raise _damaged(f"the offset of {what} points before the start of the file")
+        if start + size > self.end:
+            if start + size > len(self._view):
+                raise FileError(
+                    f"The loadable is cut short or damaged: {what} reaches byte {start + size:,}, "
+                    f"but the file ends at {len(self._view):,}. Copy or build it again."
+                )
+            self.end = start + size
+
+    def _number(self, layout: struct.Struct, at: int, what: str) -> int:
+        self._claim(at, layout.size, what)
+        return layout.unpack_from(self._view, at)[0]  # type: ignore[no-any-return]
+
+    def _follow(self, at: int, what: str) -> int:
+        step = self._number(packer.uoffset, at, what)
+        if not step or (at + step) % 4:
+            raise _damaged(f"the offset of {what}, at byte {at:,}, is zero or misaligned")
+        return at + step
+
+    def _offsets(self, table: int, record: type, what: str) -> list[int]:
+        """Where each slot lies; 0 if it is omitted. The table's stated size is wrong in some good files."""
+        vtable = table - self._number(packer.soffset, table, what)
+        if (offsets := self._slot_offsets.get((vtable, record))) is None:
+            size = self._number(packer.voffset, vtable, what)
+            if size < 4 or size % 2 or vtable % 2:
+                raise _damaged(f"the offset of {what} does not lead to a table")
+            self._claim(vtable, size, what)
+            reader = Table(self._view, table)
+            offsets = [reader.Offset(4 + 2 * slot) for slot in range(len(SLOTS[record]))]
+            self._slot_offsets[vtable, record] = offsets
+        return offsets
+
+    def _record(self, record: Any, table: int, what: str) -> Any:
+        self._tables += 1
+        if self._tables % _TABLES_BETWEEN_DROPS == 0:
+            drop_pages(self._view)
+        slots = zip(record._fields, SLOTS[record], self._offsets(table, record, what), strict=True)
+        return record._make(
+            [
+                self._field(kind, table + offset, f"'{name}' of {what}") if offset else _omitted(kind)
+                for name, kind, offset in slots
+            ]
+        )
+
+    def _field(self, kind: Any, at: int, what: str) -> Any:
+        if kind is VERSION:
+            self._claim(at, 3, what)
+            return tuple(self._view[at : at + 3])
+        if kind is str:
+            return self._string(at, what)
+        if kind is bytes:
+            start, count = self._vector(at, 1, what)
+            return self._view[start : start + count]
+        if isinstance(kind, list):
+            return self._list(kind[0], at, what)
+        return self._number(kind.packer_type, at, what)
+
+    def _vector(self, at: int, item_size: int, what: str) -> tuple[int, int]:
+        start = self._follow(at, what)
+        count = self._number(packer.uoffset, start, what)
+        self._claim(start + 4, count * item_size, what)
+        return start + 4, count
+
+    def _string(self, at: int, what: str) -> str:
+        start, count = self._vector(at, 1, what)
+        if self._number(packer.uint8, start + count, what):
+            raise _damaged(f"the offset of {what} does not lead to a name")
+        self._name_bytes += count
+        if self._name_bytes > MAX_NAME_BYTES:
+            raise _damaged(f"its names exceed {MAX_NAME_BYTES >> 20} MiB")
+        return str(self._view[start : start + count], "utf-8", "replace")
+
+    def _list(self, kind: Any, at: int, what: str) -> tuple[Any, ...]:
+        width = getattr(kind, "bytewidth", 4)
+        start, count = self._vector(at, width, what)
+        self.items += count
+        if self.items > MAX_ITEMS:
+            raise _damaged(f"its lists exceed {MAX_ITEMS:,} entries")
+        places = range(start, start + count * width, width)
+        if kind not in SLOTS:
+            return tuple(self._field(kind, place, what) for place in places)
+        names = (f"{kind.__name__.lower()} {index}" for index in range(count))
+        return tuple(
+            self._record(kind, self._follow(place, name), name)
+            for place, name in zip(places, names, strict=True)
+        )
+
+
+def _omitted(kind: Any) -> Any:
+    if kind is VERSION:
+        return None
+    if kind is bytes:
+        return memoryview(b"")
+    return "" if kind is str else () if isinstance(kind, list) else 0
+
+
+def _damaged(cause: str) -> FileError:
+    return FileError(f"The loadable is damaged: {cause}. Copy or build it again.")
