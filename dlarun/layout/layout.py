@@ -1,5 +1,7 @@
 """A tensor's arrangement in a device's buffer, and the way in and out of it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -68,7 +70,7 @@ class Layout:
         )
 
     def pack(self, x: Any, out: Any = None) -> Array:
-        """`x` in this layout, as flat uint8 with zeroed padding. An int8 `x` is taken as already quantised."""
+        """`x` in this layout, as flat uint8 with zeroed padding. An int8 `x` is already quantised."""
         array = arguments.as_array("The data to pack", x)
         arguments.require_shape("The array to pack", array, self.shape)
         if array.dtype.kind == "f" and array.dtype.itemsize > 4 and self.dtype in KERNEL_TYPES:
@@ -131,14 +133,18 @@ class Layout:
         """The work of packing or unpacking arrays of `dtype`, if that has a meaning."""
         host, geometry = arguments.type_name(dtype), self.geometry
         if self.dtype == "int8" and self.scale is None and packs and host != "int8":
-            raise UsageError(f"This int8 layout has no scale to quantise {host} with. Give it one, or pack int8.")
+            raise UsageError(
+                f"This int8 layout has no scale to quantise {host} with. Give it one, or pack int8."
+            )
         if self.dtype in KERNEL_TYPES:
             fits = host == self.dtype or host.startswith("float") or bool(image) or (packs and host == "int8")
         else:
             fits = np.can_cast(*((host, self.dtype) if packs else (self.dtype, host)), "same_kind")
         if not fits:
             verb = "packed from" if packs else "unpacked to"
-            raise UsageError(f"A layout of {self.dtype} cannot be {verb} {host}. Use float32 or {self.dtype}.")
+            raise UsageError(
+                f"A layout of {self.dtype} cannot be {verb} {host}. Use float32 or {self.dtype}."
+            )
         if image and self.format == LINEAR:
             n, c, h, w = self.shape
             row = w * geometry.itemsize
@@ -157,13 +163,13 @@ class Layout:
         }
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "Layout":
+    def from_json(cls, fields: Mapping[str, Any]) -> Layout:
         try:
             return cls(**fields)
         except TypeError as error:
             raise UsageError(f"These are not the fields of a layout: {error}") from error
 
-    def replace(self, **changes: Any) -> "Layout":
+    def replace(self, **changes: Any) -> Layout:
         """A changed copy. The strides and size are worked out afresh unless they still apply."""
         fields = self.to_json()
         changed = {name for name, value in changes.items() if value != getattr(self, name, None)}
@@ -254,5 +260,7 @@ def _geometry(
             )
         geometry = geometry._replace(nbytes=size)
     if geometry.nbytes > MAX_BYTES:
-        raise UsageError(f"{dtype} {shape} in {format} is past the limit of 1 TiB. Check the shape and strides.")
+        raise UsageError(
+            f"{dtype} {shape} in {format} is past the limit of 1 TiB. Check the shape and strides."
+        )
     return geometry
