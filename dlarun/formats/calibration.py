@@ -39,10 +39,10 @@ def read_cache(path: StrPath) -> CalibrationCache:
                 "Correct the line or calibrate again."
             )
         scales[name] = struct.unpack(">f", bytes.fromhex(bits.zfill(8)))[0]
-    return CalibrationCache(header[1], scales, _release(int(header[2])), header[3])
+    return CalibrationCache(header[1], scales, release_of(int(header[2])), header[3])
 
 
-def _release(number: int) -> tuple[int, ...]:
+def release_of(number: int) -> tuple[int, ...]:
     """8612 is 8.6.12; from TensorRT 10 the minor takes two digits."""
     major, rest = divmod(number, 10_000 if number >= 100_000 else 1000)
     return (major, *divmod(rest, 100))

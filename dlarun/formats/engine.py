@@ -175,7 +175,7 @@ def find_loadables(buffer: Buffer) -> list[Embedded]:
             found.append(Embedded(start, view[start : searched + -loadable.end % 4], loadable))
         elif (misses := misses + 1) > MAX_FALSE_IDENTIFIERS:
             raise FileError(
-                f"The engine holds over {MAX_FALSE_IDENTIFIERS:,} loadable identifiers that start no loadable. "
+                f"The engine holds over {MAX_FALSE_IDENTIFIERS:,} identifiers that start no loadable. "
                 "It is probably damaged: copy or build it again."
             )
     return found

@@ -54,7 +54,7 @@ def without_colour(text: str) -> str:
 
 def parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, strict=False)  # TensorRT leaves control characters in names unescaped
     except (ValueError, RecursionError) as error:
         raise FileError(f"The JSON is damaged or cut short ({error}). Export it again.") from error
 
