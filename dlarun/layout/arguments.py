@@ -11,6 +11,7 @@ from dlarun.ports import Array
 TYPE_ALIASES = {"fp16": "float16", "fp32": "float32"}
 # Inside this range no step of quantising a float32 overflows or underflows.
 MIN_SCALE, MAX_SCALE = 1e-30, 1e30
+_BYTE = np.dtype(np.uint8)
 _type_names: dict[np.dtype[Any], str] = {}  # NumPy takes microseconds to spell a name
 
 
@@ -49,22 +50,20 @@ def int8_scale(scale: Any) -> float:
     return value
 
 
-def as_array(what: str, value: Any) -> Array:
+def shaped_array(what: str, value: Any, shape: tuple[int, ...]) -> Array:
+    """Axes of size 1 may be missing or added, since they move no element."""
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"{what} is not an array in host memory: {error}") from error
-
-
-def require_shape(what: str, array: Array, shape: tuple[int, ...]) -> None:
-    """Axes of size 1 may be missing or added, since they move no element."""
     if array.shape != shape and [d for d in array.shape if d != 1] != [d for d in shape if d != 1]:
         raise UsageError(f"{what} has shape {array.shape}, but this layout needs {shape}.")
+    return array
 
 
 def flat_bytes(buffer: Any, nbytes: int, *, writable: bool, exact: bool = True) -> Array:
     """The `nbytes` of any contiguous buffer as uint8, without a copy."""
-    if type(buffer) is np.ndarray and buffer.dtype == np.uint8 and buffer.strides == (1,):
+    if type(buffer) is np.ndarray and buffer.dtype is _BYTE and buffer.strides == (1,):
         flat = buffer
     else:
         try:

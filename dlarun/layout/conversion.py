@@ -1,5 +1,6 @@
 """What one kernel does, and the numbers that it takes at run time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ KERNEL_TYPES = ("float32", "float16", "int8")
 MAX_IMAGE_CHANNELS = 4
 # Positions in the float32 array that `factors` makes.
 SCALE, MEANS, GAINS = 0, 1, 1 + MAX_IMAGE_CHANNELS
+
+# Takes the factors, the device buffer and the host array.
+Kernel = Callable[[Array, Array, Array], None]
 
 
 class Conversion(NamedTuple):
@@ -24,14 +28,6 @@ class Conversion(NamedTuple):
     host: str
     device: str
     image: tuple[int, ...] = ()
-
-    @property
-    def source(self) -> str:
-        return self.host if self.packs else self.device
-
-    @property
-    def target(self) -> str:
-        return self.device if self.packs else self.host
 
     @property
     def plain_copy(self) -> bool:

@@ -10,7 +10,15 @@ import numpy as np
 
 from dlarun.errors import UsageError
 from dlarun.layout import arguments, dispatch
-from dlarun.layout.conversion import GAINS, KERNEL_TYPES, MAX_IMAGE_CHANNELS, MEANS, Conversion, factors
+from dlarun.layout.conversion import (
+    GAINS,
+    KERNEL_TYPES,
+    MAX_IMAGE_CHANNELS,
+    MEANS,
+    Conversion,
+    Kernel,
+    factors,
+)
 from dlarun.layout.geometry import DLA_FORMATS, LINEAR, Geometry, dense_geometry, dla_geometry
 from dlarun.ports import Array
 
@@ -35,7 +43,7 @@ class Layout:
     lanes: int
     geometry: Geometry
     _factors: Array
-    _kernels: dict[object, Callable[[Array, Array, Array], None]]
+    _choices: dict[object, dispatch.Choice]
 
     def __init__(
         self,
@@ -66,14 +74,13 @@ class Layout:
             lanes=geometry.lanes,
             geometry=geometry,
             _factors=factors(scale),
-            _kernels={},
+            _choices={},
         )
 
     def pack(self, x: Any, out: Any = None) -> Array:
         """`x` in this layout, as flat uint8 with zeroed padding. An int8 `x` is already quantised."""
-        array = arguments.as_array("The data to pack", x)
-        arguments.require_shape("The array to pack", array, self.shape)
-        if array.dtype.kind == "f" and array.dtype.itemsize > 4 and self.dtype in KERNEL_TYPES:
+        array = arguments.shaped_array("The data to pack", x, self.shape)
+        if array.itemsize > 4 and array.dtype.kind == "f" and self.dtype in KERNEL_TYPES:
             with np.errstate(over="ignore"):
                 array = array.astype(np.float32)
         return self._pack(array, out, self._factors)
@@ -89,10 +96,9 @@ class Layout:
         if len(self.shape) != 4 or self.shape[1] > MAX_IMAGE_CHANNELS or self.dtype not in KERNEL_TYPES:
             raise UsageError(f"An image needs a float or int8 NCHW layout of 1 to 4 channels, not {self!r}.")
         n, c, h, w = self.shape
-        array = arguments.as_array("The frame", frame)
+        array = arguments.shaped_array("The frame", frame, (n, h, w, c))
         if array.dtype != np.uint8:
             raise UsageError(f"pack_image takes uint8 frames, not {array.dtype}. Use pack for NCHW data.")
-        arguments.require_shape("The frame", array, (n, h, w, c))
         if bgr and c < 3:
             raise UsageError(f"bgr needs 3 or 4 channels, and this layout has {c}. Leave it out.")
         numbers = self._factors.copy()
@@ -107,7 +113,8 @@ class Layout:
             out = np.empty(self.shape, "float32" if self.scale or self.dtype == "float16" else self.dtype)
         elif not (isinstance(out, np.ndarray) and out.flags.writeable):
             raise UsageError(f"out must be a writable NumPy array of shape {self.shape}.")
-        arguments.require_shape("out", out, self.shape)
+        elif out.shape != self.shape:
+            arguments.shaped_array("out", out, self.shape)
         kernel = self._kernel(False, out.dtype)
         if _kernels_can_use(out, flat):
             kernel(self._factors, flat, out)
@@ -181,21 +188,19 @@ class Layout:
 
     def _pack(self, array: Array, out: Any, numbers: Array, image: tuple[int, ...] = ()) -> Array:
         kernel = self._kernel(True, array.dtype, image)
-        if out is None:
-            out = np.empty(self.nbytes, np.uint8)
-        flat = arguments.flat_bytes(out, self.nbytes, writable=True)
+        size = self.nbytes
+        flat = np.empty(size, np.uint8) if out is None else arguments.flat_bytes(out, size, writable=True)
         if not _kernels_can_use(array, flat):
             array = array.astype(array.dtype.name, order="C")
         kernel(numbers, flat, array)
         return flat
 
-    def _kernel(
-        self, packs: bool, dtype: np.dtype[Any], image: tuple[int, ...] = ()
-    ) -> Callable[[Array, Array, Array], None]:
+    def _kernel(self, packs: bool, dtype: np.dtype[Any], image: tuple[int, ...] = ()) -> Kernel:
         key = (packs, dtype, image)
-        if key not in self._kernels:
-            self._kernels[key] = dispatch.kernel_for(self.conversion(packs, dtype, image))
-        return self._kernels[key]
+        choice = self._choices.get(key)
+        if choice is None:
+            choice = self._choices[key] = dispatch.choose(self.conversion(packs, dtype, image))
+        return choice.run
 
     def _identity(self) -> tuple[object, ...]:
         return self.shape, self.dtype, self.format, self.scale, self.geometry
