@@ -33,7 +33,7 @@ BETWEEN_BACKENDS = {
     "fp16": Limits(0.01, 0.02, 0.03, 0.005, 0.02, 0.001, 0),
     "int8": Limits(0.1, 0.15, 0.2, 0.05, 0.1, 0.01, 0),
 }
-_SMALLEST_NORMAL_FP16 = 2.0**-14
+SMALLEST_NORMAL_FP16 = 2.0**-14
 _USE_REAL_INPUTS = "give typical inputs with --inputs"
 
 
@@ -177,7 +177,7 @@ def _check_part(part: Part, limits: Limits) -> bool:
         return _check_order(actual, expected, limits.resolution * float(rms(expected)))
     except _Wrong as fault:
         where = f"in its {part.label} " if part.label else ""
-        tiny = limits.tiny_score if scores else _SMALLEST_NORMAL_FP16
+        tiny = limits.tiny_score if scores else SMALLEST_NORMAL_FP16
         if max(np.abs(expected).max(), np.abs(actual).max() / 2) < tiny:
             raise _Unchecked(f"{where}is too small on these inputs for this precision to show") from None
         raise _Wrong(f"{where}{fault}", fault.index) from None

@@ -158,6 +158,19 @@ class Dataflow:
                 return [sigmoid, product]
         return []
 
+    def gated_by(self, value: ir.Value) -> ir.Value | None:
+        """If `value` is the sigmoid inside a fused SiLU, the tensor that it multiplies."""
+        node = value.producer()
+        is_gate = node is not None and node.op_type == "Sigmoid" and len(self.layer_of[node].nodes) > 1
+        return node.inputs[0] if node and is_gate else None
+
+    def is_hidden(self, value: ir.Value) -> bool:
+        """Whether only a fused ReLU reads `value`, or it is a SiLU's sigmoid. Its own range is of no use."""
+        node = value.producer()
+        if node not in self.layer_of or value in self.layer_of[node].outputs:
+            return False
+        return self.gated_by(value) is not None or value.consumers()[0].op_type == "Relu"
+
     def int8_layers(self, scales: Mapping[str, float], fp16_layers: Collection[str] = ()) -> list[Layer]:
         """A layer runs in INT8 if all it reads and writes has a scale, and none of it is kept in FP16."""
         kept = set(fp16_layers)
