@@ -9,13 +9,14 @@ from dlarun.formats.files import without_colour
 MAX_LINE = 4096  # characters of a message that are looked at
 # trtexec writes "[time] [W] [TRT] ", Python's logger "[time] [TRT] [W] ", and others "WARNING: ".
 _PREFIX = re.compile(
-    r"(?:.{0,200}?\[(?:TRT\] \[)?([VIWEF])\]|\[?(VERBOSE|INFO|WARNING|ERROR|INTERNAL_ERROR)[\]:]:?)(?: \[TRT\]:?)?\s*"
+    r"(?:(?:[^\[]*\[){1,8}?([VIWEF])\]|\[?(VERBOSE|INFO|WARNING|ERROR|INTERNAL_ERROR)[\]:]:?)"
+    r"(?: \[TRT\]:?)?\s*"
 )
 _VERDICT_HINT = re.compile("on DLA|Switching|Splitting DLA|DLA validation|by DLA")
 _VERDICTS = [
     re.compile(pattern)
     for pattern in (
-        r"Layer '(?P<name>.+)' \((?P<type>\w+)\): Unsupported on DLA",
+        r"Layer '(?P<name>.+?)' \((?P<type>\w+)\): Unsupported on DLA",
         r"Default DLA is enabled but layer (?P<name>.+?) is not (?:supported|running) on DLA",
         r"[Ll]ayer '(?P<name>.+)'(?: \((?P<type>\w+)\))?:? is not supported on DLA",
         r"[Ll]ayer (?P<name>.+) is not supported on DLA",
@@ -58,26 +59,26 @@ class Refusals:
         self.found: dict[str, Refusal] = {}
         self._recent: deque[str] = deque(maxlen=4)
 
-    def feed(self, severity: str, message: str) -> bool:
-        """Whether the message was a verdict."""
-        if _VERDICT_HINT.search(message):
+    def feed(self, severity: str, message: str) -> list[str]:
+        """The messages that this one accounts for: itself and its reasons if it is a verdict, else none."""
+        if "DLA" in message and _VERDICT_HINT.search(message):
             for pattern in _VERDICTS:
                 if match := pattern.search(message):
-                    self._record(match.groupdict())
-                    return True
+                    return [*self._record(match.groupdict()), message]
         if severity not in ("V", "I"):
             self._recent.append(message)
-        return False
+        return []
 
-    def _record(self, verdict: dict[str, str]) -> None:
+    def _record(self, verdict: dict[str, str]) -> list[str]:
         name = verdict["name"]
-        reasons = [reason for message in self._recent if (reason := _reason_for(name, message))]
+        given = {message: reason for message in self._recent if (reason := _reason_for(name, message))}
+        reasons = list(given.values())
         self._recent.clear()
         if "reason" in verdict:
             reasons.append(f"{verdict['reason']}.")
-        known = self.found.get(name, Refusal(name, None, None))
-        reason = known.reason or " ".join(dict.fromkeys(reasons)) or None
-        self.found[name] = Refusal(name, known.type or verdict.get("type"), reason)
+        _, kind, reason = self.found.get(name, (name, None, None))
+        self.found[name] = Refusal(name, kind or verdict.get("type"), reason or " ".join(reasons) or None)
+        return list(given)
 
 
 def _reason_for(name: str, message: str) -> str | None:

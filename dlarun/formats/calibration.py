@@ -38,6 +38,8 @@ def read_cache(path: StrPath) -> CalibrationCache:
                 f"{path}, line {number}: expected `name: 3c00f9f4`, found {line.strip()[:80]!r}. "
                 "Correct the line or calibrate again."
             )
+        if len(bits) < 7 and bits.strip("0"):  # only zero and absurdly small scales have so few digits
+            raise FileError(f"{path}, line {number}: the scale {bits!r} is cut short. Copy the file again.")
         scales[name] = struct.unpack(">f", bytes.fromhex(bits.zfill(8)))[0]
     return CalibrationCache(header[1], scales, release_of(int(header[2])), header[3])
 

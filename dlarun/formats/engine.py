@@ -17,7 +17,7 @@ _EMULATOR_TAG = "EMUL"
 _STREAM_HEADER_BYTES = 44
 MAX_SECTIONS = 4096
 MAX_METADATA_BYTES = 16 << 20
-MAX_FALSE_IDENTIFIERS = 20_000
+_VALUES_PER_MISS = 50
 _SCAN_BYTES = 256 << 10  # stays in the CPU's cache between passes
 _BYTES_BETWEEN_DROPS = 32 << 20
 
@@ -112,8 +112,22 @@ def _read_container(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Secti
 
 
 def read_metadata(buffer: Buffer, engine: Engine) -> Any:
-    """The JSON in front of the plan, or None."""
-    return parse_json(as_text(memoryview(buffer)[4 : engine.offset])) if engine.offset else None
+    """The JSON in front of the plan; None if there is none, or it is damaged."""
+    if not engine.offset:
+        return None
+    try:
+        return parse_json(as_text(memoryview(buffer)[4 : engine.offset]))
+    except FileError:
+        return None
+
+
+def check_engine(buffer: Buffer) -> list[str]:
+    """What the header shows to be wrong. Only TensorRT can judge the rest."""
+    engine = read_engine(buffer)
+    if not engine.truncated:
+        return []
+    held = memoryview(buffer).nbytes - engine.offset
+    return [f"it is cut short: {held:,} of its {engine.size:,} bytes are there. Copy or build it again"]
 
 
 def write_engine(version: tuple[int, ...], payload: bytes) -> bytes:
@@ -158,24 +172,27 @@ def _identifiers(view: memoryview) -> Iterator[int]:
 def find_loadables(buffer: Buffer) -> list[Embedded]:
     """Intact loadables at any offset. Finding none does not prove that the engine avoids the DLA."""
     from dlarun.formats.loadable import read_loadable
+    from dlarun.formats.loadable_tables import Budget
 
     view = memoryview(buffer).cast("B")
     found: list[Embedded] = []
-    searched = misses = 0
+    searched, budget = 0, Budget()
     for identifier in _identifiers(view):
         start = identifier - 4
         if start < searched:
             continue
         try:
-            loadable = read_loadable(view[start:])
+            loadable = read_loadable(view[start:], budget)
         except FileError:
             loadable = None
         if loadable and loadable.tables.tasks:
             searched = start + loadable.end
             found.append(Embedded(start, view[start : searched + -loadable.end % 4], loadable))
-        elif (misses := misses + 1) > MAX_FALSE_IDENTIFIERS:
+        elif budget.left < _VALUES_PER_MISS:
             raise FileError(
-                f"The engine holds over {MAX_FALSE_IDENTIFIERS:,} identifiers that start no loadable. "
+                "The engine holds too many identifiers that start no loadable. "
                 "It is probably damaged: copy or build it again."
             )
+        else:
+            budget.spend(_VALUES_PER_MISS)
     return found

@@ -1,6 +1,7 @@
 """Reads users' files: binary ones through a map, with no copy, and text ones as UTF-8."""
 
 import json
+import math
 import mmap
 import os
 import re
@@ -53,10 +54,15 @@ def without_colour(text: str) -> str:
 
 
 def parse_json(text: str) -> Any:
+    """Numbers that are not finite become None. Names may hold raw control characters."""
     try:
-        return json.loads(text, strict=False)  # TensorRT leaves control characters in names unescaped
+        return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise FileError(f"The JSON is damaged or cut short ({error}). Export it again.") from error
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 @contextmanager

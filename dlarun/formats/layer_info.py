@@ -32,7 +32,7 @@ def is_reformat(name: str) -> bool:
 
 
 def summarize(layers: Iterable[tuple[str, str | None]]) -> Placement:
-    """From names and types in running order. Only the type tells DLA: GPU nodes are called ForeignNode too."""
+    """From names and types, in running order. Only a type tells DLA: GPU nodes are ForeignNodes too."""
     rows = [_layer(name, kind) for name, kind in layers]
     detailed = all(row["type"] for row in rows)
     working = [row["device"] for row in rows if (row["type"] or "").lower() not in _IDLE_TYPES]

@@ -7,8 +7,8 @@ from typing import Any
 from dlarun.errors import FileError
 from dlarun.formats import loadable_schema as schema
 from dlarun.formats.files import Buffer
-from dlarun.formats.loadable_schema import Region, Root, TensorEntry, Version
-from dlarun.formats.loadable_tables import TableReader
+from dlarun.formats.loadable_schema import Root, TensorEntry, Version
+from dlarun.formats.loadable_tables import Budget, TableReader
 from dlarun.formats.tensor import EMULATOR_BLOB, Tensor
 
 _COMPILERS_OWN = "[Unnamed RUBIK layer"
@@ -35,19 +35,19 @@ class Loadable:
     def from_open_compiler(self) -> bool:
         return self.version < schema.TENSORRT_VERSION
 
-    def bound_regions(self, flag: int) -> list[Region]:
-        """The regions of the inputs or of the outputs, in binding order."""
-        tables = self.tables
-        bound = (r for r in tables.regions if r.flags & flag and r.tensor < len(tables.tensors))
-        return sorted(bound, key=lambda region: region.binding)
+    def _bound(self, flag: int) -> list[Tensor]:
+        """A tensor has no direction or order of its own: both come from the region that it is bound to."""
+        entries = self.tables.tensors
+        regions = sorted((r for r in self.tables.regions if r.flags & flag), key=lambda r: r.binding)
+        return [_tensor(entries[i]) for i in dict.fromkeys(r.tensor for r in regions) if i < len(entries)]
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [_tensor(self.tables.tensors[r.tensor]) for r in self.bound_regions(schema.INPUT)]
+        return self._bound(schema.INPUT)
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [_tensor(self.tables.tensors[r.tensor]) for r in self.bound_regions(schema.OUTPUT)]
+        return self._bound(schema.OUTPUT)
 
     @property
     def sram_bytes(self) -> int:
@@ -96,10 +96,10 @@ def dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
 
 
-def read_loadable(buffer: Buffer) -> Loadable:
+def read_loadable(buffer: Buffer, budget: Budget | None = None) -> Loadable:
     """Decode the loadable at the start of `buffer`, or raise FileError. No blob is copied."""
     view = memoryview(buffer).cast("B")
-    reader = TableReader(view)
+    reader = TableReader(view, budget)
     version = reader.version()
     if version is None:
         raise FileError("The loadable is damaged: it has no format version. Copy or build it again.")
@@ -174,7 +174,7 @@ def _bindings(tables: Root) -> Iterator[str]:
         if region.tensor >= len(tables.tensors):
             yield f"region {index} is bound to tensor {region.tensor}, which is missing"
         elif (tensor := tables.tensors[region.tensor]).region != index:
-            yield f"region {index} is bound to tensor {tensor.name!r}, which points at region {tensor.region}"
+            yield f"region {index} is bound to tensor {region.tensor}, which points at region {tensor.region}"
 
 
 def stride_warnings(loadable: Loadable) -> list[str]:

@@ -10,20 +10,32 @@ from dlarun.errors import FileError
 from dlarun.formats.files import drop_pages
 from dlarun.formats.loadable_schema import SLOTS, VERSION, Root, Version
 
-# Tables may share content, so a small file could otherwise decode to any size. Real ones need a few thousand.
-MAX_ITEMS = 1_000_000
-MAX_NAME_BYTES = 64 << 20
+MAX_VALUES = 1_000_000  # a real loadable has a few thousand
+_NAME_BYTES_PER_VALUE = 32
 _TABLES_BETWEEN_DROPS = 32  # the kernel maps up to 2 MB around each one that is touched
 
 
-class TableReader:
-    """`end` is the end of the furthest object read so far, and `items` counts list entries."""
+class Budget:
+    """Tables may share content, so without a limit a small file could decode to any size."""
 
-    def __init__(self, view: memoryview) -> None:
+    def __init__(self) -> None:
+        self.left = MAX_VALUES
+
+    def spend(self, values: int) -> None:
+        self.left -= values
+        if self.left < 0:
+            raise _damaged(f"its tables exceed {MAX_VALUES:,} values")
+
+
+class TableReader:
+    """`end` is the end of the furthest object read so far."""
+
+    def __init__(self, view: memoryview, budget: Budget | None = None) -> None:
         self._view = view
+        self._budget = budget or Budget()
         self._slot_offsets: dict[tuple[int, type], list[int]] = {}
-        self._name_bytes = self._tables = 0
-        self.end = self.items = 0
+        self._tables = 0
+        self.end = 0
 
     def version(self) -> Version | None:
         """The format version alone, which says whether the other slots mean what we expect."""
@@ -69,6 +81,7 @@ class TableReader:
         return offsets
 
     def _record(self, record: Any, table: int, what: str) -> Any:
+        self._budget.spend(len(record._fields))
         self._tables += 1
         if self._tables % _TABLES_BETWEEN_DROPS == 0:
             drop_pages(self._view)
@@ -103,19 +116,15 @@ class TableReader:
         start, count = self._vector(at, 1, what)
         if self._number(packer.uint8, start + count, what):
             raise _damaged(f"the offset of {what} does not lead to a name")
-        self._name_bytes += count
-        if self._name_bytes > MAX_NAME_BYTES:
-            raise _damaged(f"its names exceed {MAX_NAME_BYTES >> 20} MiB")
+        self._budget.spend(count // _NAME_BYTES_PER_VALUE)
         return str(self._view[start : start + count], "utf-8", "replace")
 
     def _list(self, kind: Any, at: int, what: str) -> tuple[Any, ...]:
         width = getattr(kind, "bytewidth", 4)
         start, count = self._vector(at, width, what)
-        self.items += count
-        if self.items > MAX_ITEMS:
-            raise _damaged(f"its lists exceed {MAX_ITEMS:,} entries")
         places = range(start, start + count * width, width)
         if kind not in SLOTS:
+            self._budget.spend(count)
             return tuple(self._field(kind, place, what) for place in places)
         names = (f"{kind.__name__.lower()} {index}" for index in range(count))
         return tuple(

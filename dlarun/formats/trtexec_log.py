@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dlarun.errors import FileError
 from dlarun.formats.builder_log import MAX_LINE, split_prefix
 from dlarun.formats.files import as_text, drop_pages, without_colour
 from dlarun.formats.trtexec_run import CLUES, Run
 
+MAX_RUNS = 100_000
 _CHUNK_BYTES = 1 << 20
 _BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) \S+(?: \[TensorRT\S* v([\d.]+)\])?[^#]*(?:# (.*))?")
 _OPTIONS_HEADING = "=== Model Options ==="
@@ -26,6 +28,8 @@ def read_log(view: memoryview) -> list[dict[str, Any]]:
             if _starts_another(run, banner[1] if banner else message):
                 run.last_line = _last_line(text, start + (banner.start() if banner else 0)) or last_line
                 runs.append(run := Run())
+                if len(runs) > MAX_RUNS:
+                    raise FileError(f"The log holds over {MAX_RUNS:,} runs. Split the file.")
             if banner:
                 run.read_banner(*banner.groups())
             elif message == _OPTIONS_HEADING:

@@ -65,9 +65,9 @@ class Run:
 
     def read(self, severity: str, message: str) -> None:
         if severity in ("W", "E", "F"):
-            verdict = self._refusals.feed(severity, message)
-            if severity != "W" or not verdict:
-                _keep(self._warnings if severity == "W" else self._errors, message)
+            _keep(self._warnings if severity == "W" else self._errors, message)
+            for shown_as_fallback in self._refusals.feed(severity, message):
+                self._warnings.pop(shown_as_fallback, None)
         elif not self._read_placement(message) and not self._read_figure(message):
             self._refusals.feed(severity, message)
             if not severity and "Assertion" in message:

@@ -1,0 +1,26 @@
+"""The command line of `dlarun inspect`."""
+
+import argparse
+
+from dlarun.cli.options import add_emulate, add_shape
+from dlarun.cli.outcome import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a loadable, engine, bundle, ONNX model, cache or trtexec output")
+    add("--extract", nargs="?", const=".", metavar="DIR", help="save an engine's loadables (default: here)")
+    add("--profile", action="store_true", help="run the file and time each layer")
+    add("--core", type=int, default=0, help="the DLA core for --profile (default: 0)")
+    add_shape(add)
+    add_emulate(add)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    from dlarun.commands.inspect import inspect
+    from dlarun.reporting.inspection import render_inspection
+
+    options = {name: getattr(args, name) for name in ("extract", "profile", "core", "shapes", "emulate")}
+    found = inspect(args.file, **options)
+    text = "" if getattr(args, "json", False) else render_inspection(found)
+    return Outcome(found, text, ok=not found["problems"])
