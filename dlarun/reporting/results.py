@@ -1,18 +1,75 @@
 """The results format: what a comparison returns, saves and loads again."""
 
-from __future__ import annotations
-
 import json
+from copy import deepcopy
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Any, Literal, TypedDict, cast
+from typing import Annotated, Any, Literal, TypedDict, cast
 
 from dlarun.errors import FileError
+from dlarun.formats.files import as_text, map_file, naming
+from dlarun.reporting.schema import check
 from dlarun.storage import StrPath, write_atomically
 
 FORMAT_VERSION = 1
-STUDIES = ("latency", "memory", "cold-start", "concurrency", "paced", "power")
 MAX_BYTES = 1 << 30  # over a hundred million samples
+_SAVE = "Save them with `dlarun compare --save`."
+
+
+# The next five describe open dicts: any key may be missing or added, but one that is there has this type.
+class Metrics(TypedDict, total=False):
+    handovers: int | None
+    peak_mib: float | None
+    python_mib: float | None
+    second_model_us: float | None
+    lever: str | None
+    on_jetson: bool | None
+    model: str | None
+    device: str | None
+    scenario: str | None
+    slowdown: float | None
+    total_fps: float | None
+    timeline: list[tuple[float, float]] | None
+    neighbour: str | None
+    neighbour_on: str | None
+    fps: float | None
+    frames: int | None
+    missed: int | None
+    jitter_us: float | None
+    idle_gap: bool | None
+
+
+class Accuracy(TypedDict, total=False):
+    reason: str | None
+    outputs: dict[str, dict[str, float | None]]
+
+
+class Machine(TypedDict, total=False):
+    jetson: bool
+    model: str | None
+    module: str | None
+    soc: str | None
+    machine: str | None
+    cpu: str | None
+    gpu: str | None
+
+
+class Provenance(TypedDict, total=False):
+    board: Machine
+    power_mode: str | None
+    software: dict[str, str | None]
+
+
+class Snapshot(TypedDict, total=False):
+    clocks_hz: dict[str, float]
+    limits_hz: dict[str, float]
+    temperatures_c: dict[str, float]
+
+
+class Layer(TypedDict):
+    name: str
+    op: str
+    stage: Literal["pre", "dla", "post"]
+    macs: float
 
 
 class Energy(TypedDict):
@@ -31,7 +88,7 @@ class Row(TypedDict):
     status: Literal["ok", "failed", "skipped"]
     reason: str | None
     valid: bool | None
-    accuracy: dict[str, Any] | None
+    accuracy: Annotated[dict[str, Any], Accuracy] | None
     core: int | None
     batch: int | None
     memory: str | None
@@ -44,7 +101,7 @@ class Row(TypedDict):
     stages_us: dict[str, float]
     samples_ns: dict[str, list[list[int]]]  # "infer" and "execute": one list for each round
     energy: Energy | None
-    metrics: dict[str, Any]
+    metrics: Annotated[dict[str, Any], Metrics]
 
 
 class Model(TypedDict):
@@ -52,8 +109,9 @@ class Model(TypedDict):
     precision: str | None
     dla_share: float | None
     split: bool
+    rest_on: str | None  # where a split model's other layers ran: "gpu" or "cpu"
     rewrites: list[str]
-    placement: list[dict[str, Any]]
+    placement: list[Annotated[dict[str, Any], Layer]]
     timing_only: bool
     digest: str | None
 
@@ -61,7 +119,7 @@ class Model(TypedDict):
 class BoardState(TypedDict):
     model: str
     study: str
-    snapshots: list[dict[str, Any]]
+    snapshots: list[Annotated[dict[str, Any], Snapshot]]
     flags: list[str]
 
 
@@ -90,7 +148,7 @@ class Verdict(TypedDict):
 class Results(TypedDict):
     format_version: int
     created: str
-    provenance: dict[str, Any]
+    provenance: Annotated[dict[str, Any], Provenance]
     settings: dict[str, Any]
     interrupted: bool
     ok: bool
@@ -106,6 +164,12 @@ def new_row(model: str, study: str, backend: str, **fields: Any) -> Row:
     row.update(model=model, study=study, backend=backend, variant="", emulated=False, status="ok")
     row.update(stages_us={}, samples_ns={}, metrics={})
     return cast(Row, row | fields)
+
+
+def new_model(name: str, **fields: Any) -> Model:
+    model: dict[str, Any] = dict.fromkeys(Model.__annotations__)
+    model.update(name=name, split=False, rewrites=[], placement=[], timing_only=False)
+    return cast(Model, model | fields)
 
 
 def new_results(provenance: dict[str, Any], settings: dict[str, Any], **fields: Any) -> Results:
@@ -129,8 +193,37 @@ def save_results(results: Results, path: StrPath) -> None:
     write_atomically(path, json.dumps(results, allow_nan=False, separators=(",", ":")).encode() + b"\n")
 
 
-def load_results(path: StrPath) -> Results:
+def _parse(path: StrPath) -> dict[str, Any]:
+    content = map_file(path)
+    if len(content) > MAX_BYTES:
+        raise FileError(f"it is larger than {MAX_BYTES >> 30} GiB. Save fewer models or rounds in one file.")
     try:
-        return cast(Results, json.loads(Path(path).read_bytes()))
-    except (OSError, ValueError) as error:
-        raise FileError(f"Cannot read {path}: {error}") from error
+        saved = json.loads(as_text(content))
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"this is not JSON, or it is damaged or cut short ({error}). {_SAVE}") from error
+    if not isinstance(saved, dict) or not {"format_version", "rows"} <= saved.keys():
+        raise FileError(f"this JSON does not hold dlarun's results. {_SAVE}")
+    return saved
+
+
+def load_results(path: StrPath) -> Results:
+    """Results of this release or an earlier one. Keys that a later one added are kept, and ignored."""
+    with naming(path):
+        saved = _parse(path)
+        check(saved["format_version"], int, "format_version")
+        if not 1 <= saved["format_version"] <= FORMAT_VERSION:
+            raise FileError(
+                f"these results have format version {saved['format_version']}, and this dlarun reads "
+                f"up to {FORMAT_VERSION}. Upgrade dlarun."
+            )
+        results: dict[str, Any] = {**new_results({}, {}, created=""), **saved}
+        # What a row or a model must say itself is left as None, for the check to refuse.
+        unsaid = dict.fromkeys(("model", "study", "backend", "emulated"))
+        for key, blank in (
+            ("rows", {**new_row("", "", ""), **unsaid}),
+            ("models", {**new_model(""), "name": None}),
+        ):
+            check(results[key], list[dict[str, Any]], key)
+            results[key] = [{**deepcopy(blank), **item} for item in results[key]]
+        check(results, Results, "")
+    return cast(Results, results)

@@ -1,0 +1,91 @@
+"""What may be said of a row. Every table, plot and verdict goes by these rules."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from dlarun.ports import Array
+from dlarun.reporting.results import Model, Results, Row, new_model
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+UNCHECKED = "numbers unchecked"
+
+
+class Trial(NamedTuple):
+    """The rows of one study of one model."""
+
+    model: Model
+    study: str
+    rows: list[Row]
+    flags: list[str]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def failed(row: Row) -> bool:
+    return row["status"] == "failed" or row["valid"] is False
+
+
+def is_timed(row: Row) -> bool:
+    return row["status"] == "ok" and not failed(row) and bool(row["p50_us"])
+
+
+def p50(row: Row) -> float:
+    return row["p50_us"] or 0.0
+
+
+def label(row: Row) -> str:
+    return f"{row['backend']} {row['variant']}".strip()
+
+
+def runs_on(row: Row) -> str:
+    return "emulated" if row["emulated"] else "" if row["status"] == "skipped" else "hardware"
+
+
+def outcome(row: Row) -> str:
+    if failed(row):
+        return "FAILED"
+    return "skipped" if row["status"] == "skipped" else "valid" if row["valid"] else UNCHECKED
+
+
+def samples_us(row: Row, series: str = "infer") -> list[Array]:
+    """One array for each round."""
+    return [np.array(times, np.float64) / 1000 for times in row["samples_ns"].get(series, ()) if times]
+
+
+def round_medians_us(row: Row, series: str = "infer") -> Array:
+    return np.array([np.median(times) for times in samples_us(row, series)])
+
+
+def _as_shown(row: Row, model: Model, flags: list[str]) -> Row:
+    """A copy without the figures that the row has no right to."""
+    shown = row.copy()
+    if not is_timed(row):
+        shown["p50_us"] = shown["p90_us"] = shown["p99_us"] = shown["throughput_fps"] = shown["cpu_us"] = None
+        shown["stages_us"], shown["samples_ns"] = {}, {}
+        shown["metrics"] = {key: value for key, value in row["metrics"].items() if isinstance(value, str)}
+    shown["energy"] = None if row["emulated"] or flags or not is_timed(row) else row["energy"]
+    if model["timing_only"] and row["valid"]:
+        shown["valid"] = None
+    return shown
+
+
+def trials(results: Results) -> list[Trial]:
+    models = {model["name"]: model for model in results["models"]}
+    states = grouped(results["board_state"], lambda state: (state["model"], state["study"]))
+    found = []
+    for (name, study), rows in grouped(results["rows"], lambda row: (row["model"], row["study"])).items():
+        model = models.get(name) or new_model(name)
+        flags = list(
+            dict.fromkeys(flag for state in states.get((name, study), ()) for flag in state["flags"])
+        )
+        found.append(Trial(model, study, [_as_shown(row, model, flags) for row in rows], flags))
+    return found

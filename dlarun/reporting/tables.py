@@ -1,0 +1,38 @@
+"""Results as terminal text."""
+
+import textwrap
+from collections.abc import Iterator
+
+from dlarun.reporting.results import Results
+from dlarun.reporting.sections import Table, sections, warnings
+from dlarun.reporting.text import printable, table
+from dlarun.reporting.wording import machine
+
+WIDTH = 120
+
+
+def wrapped(text: str) -> str:
+    """Long lines are folded, but names, paths and options stay whole."""
+    folder = textwrap.TextWrapper(
+        WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    first, *rest = printable(text, lines=True).split("\n")
+    return "\n".join([folder.fill(first), *(folder.fill(f"  {line}") for line in rest)])
+
+
+def text_table(cells: Table) -> str:
+    return table(cells.rows, cells.headers, right=range(cells.first_number, len(cells.headers)))
+
+
+def _blocks(results: Results) -> Iterator[str]:
+    yield "\n".join(map(wrapped, [machine(results["provenance"]), *warnings(results)]))
+    for section in sections(results):
+        yield f"== {printable(section.title)}"
+        yield from map(text_table, section.tables)
+        yield "\n".join(map(wrapped, section.notes))
+        # Left on one line, so that a script can grep for it.
+        yield "\n".join(f"Verdict: {printable(verdict['text'])}" for verdict in section.verdicts)
+
+
+def render_text(results: Results) -> str:
+    return "\n\n".join(filter(None, _blocks(results)))

@@ -1,0 +1,65 @@
+"""Numbers and lists as people read them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+WAITS = {"block": "blocking", "spin": "spinning"}
+
+
+def number(value: float | None, divisor: float = 1) -> str:
+    """Three significant digits or more, and never an exponent."""
+    if value is None:
+        return ""
+    value /= divisor
+    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:,.{decimals}f}"
+
+
+def duration(microseconds: float) -> str:
+    scale, unit = (
+        (1e6, "s") if microseconds >= 999_500 else (1e3, "ms") if microseconds >= 999.5 else (1, "µs")
+    )
+    return f"{number(microseconds, scale)} {unit}"
+
+
+def percent(fraction: float) -> str:
+    """Only the whole reads 100%, and only nothing reads 0%."""
+    if 0 < fraction < 0.001:
+        return "under 0.1%"
+    return "over 99.9%" if 0.999 < fraction < 1 else f"{fraction:.1%}".replace(".0%", "%")
+
+
+def relative(ratio: float) -> str:
+    """A ratio of times, such as "takes 8% longer" or "takes 3.1x as long"."""
+    if ratio >= 2:
+        return f"takes {ratio:.1f}x as long"
+    return f"takes {ratio - 1:.0%} longer" if ratio >= 1 else f"takes {min(1 - ratio, 0.99):.0%} less time"
+
+
+def listed(words: Iterable[str], last: str = "and") -> str:
+    *others, final = dict.fromkeys(words)
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def sentence(clauses: Iterable[str]) -> str:
+    text = "; ".join(clause for clause in clauses if clause)
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def machine(provenance: dict[str, Any]) -> str:
+    """One line: the board, its power mode and the software that matters most."""
+    board, software = provenance.get("board", {}), provenance.get("software", {})
+    if board.get("jetson"):
+        name = f"Jetson {board['module']}" if board.get("module") else board.get("model") or "Jetson"
+    else:
+        name = " with ".join(filter(None, (board.get("cpu") or board.get("machine"), board.get("gpu"))))
+        name = f"{name} (not a Jetson)" if name else "Unknown machine"
+    facts = {
+        "JetPack": board.get("jetpack"),
+        "power mode": provenance.get("power_mode"),
+        "TensorRT": software.get("tensorrt"),
+        "TensorRT-RTX": software.get("tensorrt_rtx"),
+        "CUDA": software.get("cuda"),
+        "dlarun": software.get("dlarun"),
+    }
+    return ", ".join([name, *(f"{key} {value}" for key, value in facts.items() if value)])
