@@ -22,6 +22,7 @@ def private_cache(tmp_path_factory):
     """Keep builds and kernels out of the user's cache. Workers inherit it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DLARUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("DLARUN_LOCK", str(tmp_path_factory.mktemp("lock") / "turn"))
         yield
 
 

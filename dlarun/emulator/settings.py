@@ -1,0 +1,83 @@
+"""How the emulator behaves. Where NVIDIA's documentation is silent, it can behave either way."""
+
+from typing import Any, NamedTuple
+
+from dlarun.errors import UsageError
+
+VARIABLE = "DLARUN_EMULATOR"
+RELEASES = {"8.6": "8.6.2", "10.3": "10.3.0", "11.4": "11.4.1"}
+
+
+class Settings(NamedTuple):
+    # The machine.
+    tensorrt: str = "10.3"
+    soc: str = "orin"
+    cores: int = 2
+    cuda: str = "auto"  # "host" stands in for CUDA even where it is real
+    gpu: bool = False  # count the stand-in as a GPU, so that it runs the rest of a split model
+    missing: str = ""  # symbols that the libraries lack, joined by "+"
+
+    # A fault, which strikes every task of the backend `fault_on` (or of all) after the first `fault_after`.
+    fault: str = ""
+    fault_on: str = ""
+    fault_after: int = 0
+
+    # Open questions about cuDLA and NvSci.
+    ordinary_fences: str = "without-cuda"  # JetPack 6.2 refuses them beside a CUDA context
+    cpu_cache: str = "flushed"
+    mapped_io: bool = True  # the DLA takes pinned host memory
+    default_stream: bool = False
+    sticky_errors: bool = True
+    timeout_status: int = 0x40000006
+    handle_limit_status: int = 2
+    queue_depth: int = 0  # tasks in flight before a submit blocks; 0 is no limit
+    copies_loadable: bool = True  # otherwise the caller's bytes must outlive its tasks
+    statistics: bool = False
+    image_channels: int = 4  # what a 3-channel dla_hwc4 input reports
+    name_suffix: str = "'"
+    reversed_bindings: bool = False
+    extra_row_bytes: int = 0  # rows are longer than the formulas say
+
+    # Open questions about TensorRT.
+    tensorrt_has_dla: bool = True
+    hwc4_name: str = "CHW4"
+    hwc4_inputs: bool = True
+    doubtful_layers: bool = True  # the builder takes layers that the rules call "maybe"
+    int8_qdq: bool = True  # a Q/DQ graph becomes one loadable
+    joined_format_key: bool = True  # the inspector has "Format/Datatype", not two keys
+
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "tensorrt": tuple(RELEASES),
+    "soc": ("orin", "xavier"),
+    "cuda": ("auto", "host"),
+    "fault": ("", "timeout", "task", "unwritten", "stale", "abort", "hang"),
+    "ordinary_fences": ("without-cuda", "always", "never"),
+    "cpu_cache": ("flushed", "coherent", "broken"),
+    "hwc4_name": ("CHW4", "DLA_HWC4"),
+}
+
+
+def _value(key: str, text: str) -> Any:
+    kind = type(Settings._field_defaults[key])
+    value = text if kind is str else kind(int(text, 0))
+    if value not in _CHOICES.get(key, (value,)):
+        raise ValueError
+    return value
+
+
+def parse(text: str) -> Settings:
+    """Read "key=value,key=value". Switches are 0 or 1, and the last mention of a key wins."""
+    values = {}
+    for item in filter(None, text.replace(" ", "").split(",")):
+        key, _, value = item.partition("=")
+        try:
+            values[key] = _value(key, value)
+        except KeyError:
+            raise UsageError(
+                f"{VARIABLE} has no setting {key!r}. Use {', '.join(Settings._fields)}."
+            ) from None
+        except ValueError:
+            expected = " or ".join(map(repr, _CHOICES.get(key, ()))) or "a whole number"
+            raise UsageError(f"The emulator's {key} cannot be {value!r}. Use {expected}.") from None
+    return Settings(**values)
