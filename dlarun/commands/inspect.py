@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -59,7 +58,9 @@ def _describe(kind: str, path: str, view: memoryview) -> Mapping[str, Any]:
             raise FileError(f"JSON is read up to {MAX_JSON_BYTES >> 30} GiB. Export a shorter run.")
         return _EXPORTS[kind](as_text(view))
     if kind == "onnx":
-        return _describe_onnx(view)
+        from dlarun.formats.onnx_model import describe_model
+
+        return describe_model(view)
     return _describe_calibration(path) if kind == "calibration-cache" else {}
 
 
@@ -71,48 +72,4 @@ def _describe_calibration(path: str) -> dict[str, Any]:
         "algorithm": cache.algorithm,
         "scales": {name: scale if math.isfinite(scale) else None for name, scale in cache.scales.items()},
         "unusable": [name for name, scale in cache.scales.items() if not 0 < scale < math.inf],
-    }
-
-
-def _describe_onnx(view: memoryview) -> dict[str, Any]:
-    """The model as exported: open dimensions stay open, and external weights are not read."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = onnx.ModelProto.FromString(view)  # type: ignore[arg-type]
-    except (DecodeError, UnicodeDecodeError) as error:
-        raise FileError("The ONNX model is cut short or damaged. Copy or export it again.") from error
-    if not model.HasField("graph"):
-        raise FileError("The ONNX model has no graph, so it is cut short. Copy or export it again.")
-    graph = model.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    stored_apart = (entry for tensor in graph.initializer for entry in tensor.external_data)
-    return {
-        "ir_version": model.ir_version,
-        "opset": next(
-            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None
-        ),
-        "producer": f"{model.producer_name} {model.producer_version}".strip() or None,
-        "inputs": [_describe_value(value) for value in graph.input if value.name not in weights],
-        "outputs": [_describe_value(value) for value in graph.output],
-        "nodes": len(graph.node),
-        "ops": dict(Counter(str(node.op_type) for node in graph.node).most_common()),
-        "parameters": sum(math.prod(tensor.dims[:32]) for tensor in graph.initializer),
-        "external_files": sorted({str(entry.value) for entry in stored_apart if entry.key == "location"}),
-    }
-
-
-def _describe_value(value: Any) -> dict[str, Any]:
-    import onnx
-
-    tensor = value.type.tensor_type
-    dims = [
-        dim.dim_value if dim.HasField("dim_value") else str(dim.dim_param) or "?" for dim in tensor.shape.dim
-    ]
-    known = tensor.elem_type in onnx.helper.get_all_tensor_dtypes()
-    return {
-        "name": str(value.name),
-        "shape": dims if tensor.HasField("shape") else None,
-        "dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if known else None,
     }
