@@ -1,7 +1,7 @@
 """What may be said of a row. Every table, plot and verdict goes by these rules."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def p50(row: Row) -> float:
     return row["p50_us"] or 0.0
 
 
-def label(row: Row) -> str:
+def label(row: Mapping[str, Any]) -> str:
     return f"{row['backend']} {row['variant']}".strip()
 
 

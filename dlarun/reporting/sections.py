@@ -7,7 +7,7 @@ from dlarun.ports import DLA_BACKENDS
 from dlarun.reporting.judge import Judge
 from dlarun.reporting.results import Model, Results, Row, Verdict
 from dlarun.reporting.rows import Trial, failed, grouped, is_timed, label, outcome, runs_on, trials
-from dlarun.reporting.wording import WAITS, listed, number, percent
+from dlarun.reporting.wording import WAITS, listed, number, percent, ratio_with_bounds
 
 EMULATION = (
     "Emulated rows ran on the CPU. Their outputs are checked for real, but their times say nothing of a DLA."
@@ -53,8 +53,8 @@ def _ratios(
     for first, *others in grouped(timed, lambda row: (row["emulated"], peers(row))).values():
         for row in others:
             found = judge.compare(row, first, series)
-            interval = f" [{found['low']:.2f}, {found['high']:.2f}]" if found["low"] else ""
-            cells[id(first)], cells[id(row)] = "baseline", f"{found['ratio']:.2f}{interval}"
+            cells[id(first)] = "baseline"
+            cells[id(row)] = ratio_with_bounds(found["ratio"], found["low"], found["high"])
     return {"time ratio [95%]": lambda row: cells.get(id(row))}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dlarun.reporting.results import Results
 from dlarun.reporting.sections import Table, sections, warnings
+from dlarun.reporting.side_by_side import Report
 from dlarun.reporting.text import printable, table
 from dlarun.reporting.wording import machine
 
@@ -36,3 +37,19 @@ def _blocks(results: Results) -> Iterator[str]:
 
 def render_text(results: Results) -> str:
     return "\n\n".join(filter(None, _blocks(results)))
+
+
+def _report_blocks(report: Report) -> Iterator[str]:
+    for name, results in report.ours:
+        yield f"#### {printable(name)}" if len(report.sources) > 1 else ""
+        yield render_text(results)
+    for panel in report.panels:
+        yield f"== {printable(panel.title)}"
+        yield text_table(panel.table)
+    yield "\n".join(map(wrapped, report.notes))
+    yield "\n".join(printable(found["text"]) for found in report.differences)
+
+
+def render_report(report: Report) -> str:
+    """Each file's own tables, then all of them side by side."""
+    return "\n\n".join(filter(None, _report_blocks(report)))

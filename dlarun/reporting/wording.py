@@ -36,6 +36,10 @@ def relative(ratio: float) -> str:
     return f"takes {ratio - 1:.0%} longer" if ratio >= 1 else f"takes {min(1 - ratio, 0.99):.0%} less time"
 
 
+def ratio_with_bounds(ratio: float | None, low: float | None, high: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}" + (f" [{low:.2f}, {high:.2f}]" if low and high else "")
+
+
 def listed(words: Iterable[str], last: str = "and") -> str:
     *others, final = dict.fromkeys(words)
     return f"{', '.join(others)} {last} {final}" if others else final

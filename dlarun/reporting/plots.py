@@ -1,0 +1,187 @@
+"""The report's plots. An emulated row is hatched, and its label says so."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from dlarun.reporting.canvas import INK, PALETTE, add_legend, colour, hatch, lanes, swatch, tagged
+from dlarun.reporting.results import Model, Row
+from dlarun.reporting.rows import Trial, is_timed, label, p50, samples_us
+from dlarun.reporting.sections import stage_names
+from dlarun.reporting.side_by_side import Entry
+from dlarun.reporting.text import printable
+from dlarun.reporting.wording import duration
+
+_BINS = 160
+_TIMELINE_FRAMES = 24  # of the slowest device
+_STAGES = ("wait", "pack", "unpack", "submit", "copy_in", "copy_out", "pre", "post")  # in the palette's order
+
+
+class Plot(NamedTuple):
+    caption: str
+    axes: Axes
+
+
+def _time_lanes(labels: Sequence[str], what: str, longest_us: float, lane_in: float = 0.36) -> Axes:
+    """Data is in microseconds, whatever unit the axis shows."""
+    scale, unit = (1000, "ms") if longest_us >= 2000 else (1, "µs")
+    axes = lanes(labels, f"{what} ({unit})", lane_in)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value / scale:,.10g}"))
+    return axes
+
+
+def _labels(rows: Sequence[Row]) -> list[str]:
+    return [tagged(label(row), row) for row in rows]
+
+
+def _mark_tails(axes: Axes, rows: Sequence[Row], offset: float = 0) -> None:
+    keys = {}
+    for name, marker, times in (("p50", "o", map(p50, rows)), ("p99", "D", (row["p99_us"] for row in rows))):
+        style = {"marker": marker, "markersize": 5, "color": INK, "linestyle": ""}
+        line = Line2D(np.array(list(times), float), np.arange(len(rows)) + offset, **style)  # type: ignore[arg-type]
+        line.set_markerfacecolor(INK if name == "p50" else "white")
+        keys[name] = axes.add_line(line)
+    add_legend(axes, dict(keys))
+
+
+def distributions(rows: Sequence[Row]) -> Axes:
+    samples = [np.maximum(np.concatenate(samples_us(row)), 0.001) for row in rows]
+    ends = np.array([np.quantile(times, (0, 0.995)) for times in samples])
+    low, high = 0.97 * float(ends.min()), 1.03 * float(ends.max())
+    axes = _time_lanes(_labels(rows), "time for a frame", high, lane_in=0.55)
+    wide = high > 6 * low
+    if wide:
+        formatter = axes.xaxis.get_major_formatter()
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1e4 * low else (1,)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.xaxis.set_major_formatter(formatter)
+        axes.set_xlabel(f"{axes.get_xlabel()}, log scale")
+    for lane, (row, times) in enumerate(zip(rows, samples, strict=True)):
+        bins = int(np.clip(4 * np.sqrt(len(times)), 40, _BINS))
+        counts, edges = np.histogram(times, (np.geomspace if wide else np.linspace)(low, high, bins + 1))
+        floor = lane + 0.32
+        tops = floor - 0.76 * counts / max(counts.max(), 1)
+        axes.stairs(
+            tops, edges, baseline=floor, fill=True, fc=colour(row), ec="white", hatch=hatch(row), lw=0
+        )
+    axes.hlines(np.arange(len(rows)) + 0.32, low, high, color="#cbd2d9", linewidth=0.6)
+    _mark_tails(axes, rows, 0.32)
+    axes.set_xlim(low, high)
+    return axes
+
+
+def _bar(
+    axes: Axes,
+    spans: Sequence[tuple[float, float]],
+    lane: float,
+    height: float,
+    fill: str | list[str],
+    row: Row,
+) -> None:
+    """Each span is a start and a length."""
+    axes.broken_barh(spans, (lane - height / 2, height), fc=fill, ec="white", hatch=hatch(row), lw=0.5)
+
+
+def _stacked(row: Row) -> list[tuple[float, float]]:
+    lengths = list(row["stages_us"].values())
+    return list(zip(accumulate(lengths, initial=0.0), lengths, strict=False))
+
+
+def _total(row: Row) -> float:
+    return sum(row["stages_us"].values())
+
+
+def stage_bars(rows: Sequence[Row]) -> Axes:
+    names, longest = stage_names(rows), max(map(_total, rows))
+    fills = dict(zip(dict.fromkeys((*_STAGES, *names)), PALETTE * len(names), strict=False))
+    axes = _time_lanes(_labels(rows), "median of each stage", longest)
+    for lane, row in enumerate(rows):
+        _bar(axes, _stacked(row), lane, 0.66, [fills[name] for name in row["stages_us"]], row)
+        axes.text(_total(row) + 0.008 * longest, lane, duration(_total(row)), va="center", size=9)
+    add_legend(axes, {printable(name).replace("_", " "): swatch(fills[name]) for name in names})
+    axes.set_xlim(0, 1.11 * longest)
+    return axes
+
+
+def waterfall(rows: Sequence[Row]) -> Axes:
+    names, longest = stage_names(rows), max(map(_total, rows))
+    labels = [printable(name).replace("_", " ") for name in names]
+    axes = _time_lanes(labels, "since the process started", longest, lane_in=0.12 + 0.13 * len(rows))
+    height = 0.84 / len(rows)
+    for index, row in enumerate(rows):
+        for name, (start, length) in zip(row["stages_us"], _stacked(row), strict=True):
+            lane = names.index(name) - 0.42 + (index + 0.5) * height
+            _bar(axes, [(start, max(length, 0.003 * longest))], lane, height, colour(row), row)
+            axes.text(start + length + 0.008 * longest, lane, duration(length), va="center", size=8)
+    add_legend(axes, {tagged(row["backend"], row): swatch(colour(row), hatch(row)) for row in rows})
+    axes.set_xlim(0, 1.11 * longest)
+    return axes
+
+
+def timeline(rows: Sequence[Row]) -> Axes:
+    frames = [np.array(row["metrics"]["timeline"], float) for row in rows]
+    start = min(float(spans[0, 0]) for spans in frames)
+    # Only so many frames are saved, so stop where the first device's record does.
+    end = min(min(spans[-1, 1] for spans in frames), max(spans[:_TIMELINE_FRAMES][-1, 1] for spans in frames))
+    labels = [tagged(row["metrics"].get("device") or label(row), row) for row in rows]
+    axes = _time_lanes(labels, "on a common clock", end - start)
+    for lane, (row, spans) in enumerate(zip(rows, frames, strict=True)):
+        shown = [(begin - start, finish - begin) for begin, finish in spans if begin < end]
+        _bar(axes, shown, lane, 0.66, colour(row), row)
+    axes.set_xlim(0, max(end - start, 1))
+    return axes
+
+
+def placement_map(model: Model, dla_row: Row) -> Axes:
+    """Layers in the order in which they run, as tall as their share of the multiply-adds."""
+    order = ("pre", "dla", "post")
+    layers = sorted(model["placement"], key=lambda layer: order.index(layer["stage"]))
+    rest = {"gpu": "GPU", "cpu": "CPU"}.get(model.get("rest_on") or "", "off the DLA")
+    labels = [tagged("DLA", dla_row), *([rest] if model["split"] else [])]
+    axes = lanes(labels, "layers in order; height shows multiply-adds", lane_in=0.6)
+    tallest, first = max(layer["macs"] for layer in layers) or 1, 0
+    for on_dla, group in groupby(layers, lambda layer: layer["stage"] == "dla"):
+        heights = 0.08 + 0.72 * np.array([layer["macs"] for layer in group]) / tallest
+        floor, edges = 0.4 + (not on_dla), first + np.arange(len(heights) + 1)
+        fill, pattern = (PALETTE[0], hatch(dla_row)) if on_dla else (PALETTE[3], None)
+        axes.stairs(
+            floor - heights, edges, baseline=floor, fill=True, fc=fill, ec="white", hatch=pattern, lw=0
+        )
+        first += len(heights)
+    axes.set_xlim(0, len(layers))
+    axes.locator_params("x", integer=True)
+    return axes
+
+
+def across_files(entries: Sequence[Entry]) -> Axes:
+    rows = [entry.row for entry in entries]
+    longest = max(max(p50(row), row["p99_us"] or 0) for row in rows)
+    axes = _time_lanes([tagged(f"{label(row)}, {file}", row) for file, row, _ in entries], "latency", longest)
+    for lane, row in enumerate(rows):
+        _bar(axes, [(0, p50(row))], lane, 0.6, colour(row), row)
+    _mark_tails(axes, rows)
+    axes.set_xlim(0, 1.04 * longest)
+    return axes
+
+
+def trial_plots(trial: Trial) -> Iterator[Plot]:
+    timed = [row for row in trial.rows if is_timed(row)]
+    staged = [row for row in timed if _total(row) > 0]
+    sampled = [row for row in timed if any(row["samples_ns"].get("infer", ()))]
+    if trial.study in ("latency", "paced") and sampled:
+        yield Plot("Latency distribution", distributions(sampled))
+    if trial.study in ("latency", "memory") and staged:
+        yield Plot("Stages of a frame", stage_bars(staged))
+    if trial.study == "cold-start" and (cached := [row for row in staged if row["variant"] == "cached"]):
+        yield Plot("Cold-start waterfall, with the file cached", waterfall(cached))
+    recorded = [row for row in timed if row["metrics"].get("timeline")]
+    if together := [row for row in recorded if row["metrics"].get("scenario") == "together"]:
+        yield Plot("Timeline of the devices running together; each block is a frame", timeline(together))
+    elif alone := [row for row in recorded if row["metrics"].get("scenario") == "alone"]:
+        yield Plot("Timeline of one device alone; each block is a frame", timeline(alone[:1]))
