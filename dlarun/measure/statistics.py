@@ -76,12 +76,12 @@ def _interval(values: Array) -> tuple[float, float]:
     kept = np.sort(values)[trimmed : count - trimmed]
     winsorized = np.clip(values, kept[0], kept[-1])
     error = math.sqrt(winsorized.var() * count / (len(kept) * (len(kept) - 1)))
-    return float(kept.mean()), _student_quantile(len(kept) - 1) * error
+    return float(kept.mean()), student_quantile(len(kept) - 1) * error
 
 
 @cache
-def _student_quantile(freedom: int) -> float:
+def student_quantile(freedom: int, confidence: float = CONFIDENCE) -> float:
     """The two-sided critical value. With t = sqrt(n) tan(x), Student's density becomes cos(x) ** (n - 1)."""
     edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 4097)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE, mass / mass[-1], edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence, mass / mass[-1], edges[1:]))

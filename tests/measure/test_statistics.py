@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dlarun
-from dlarun.measure.statistics import _student_quantile
+from dlarun.measure.statistics import student_quantile
 
 TRIALS = 300
 
@@ -70,7 +70,7 @@ def test_one_round_decides_nothing():
     ("freedom", "tabled"), [(1, 12.706), (2, 4.303), (5, 2.571), (30, 2.042), (10**6, 1.96)]
 )
 def test_critical_values_match_the_tables(freedom, tabled):
-    assert _student_quantile(freedom) == pytest.approx(tabled, abs=1e-3)
+    assert student_quantile(freedom) == pytest.approx(tabled, abs=1e-3)
 
 
 @pytest.mark.parametrize(

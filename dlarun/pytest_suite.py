@@ -1,0 +1,189 @@
+"""The benchmarks that pytest runs: one test for each row.
+
+All the rows of a study are measured in one interleaved trial, when its first test runs. Each test then
+replays its row's samples into pytest-benchmark, whose table, JSON and comparisons work as usual.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from dlarun.cli.compare import compare_options
+from dlarun.commands.compare import TRIALS, Comparison, Unsaved, unique_name
+from dlarun.errors import DlarunError
+from dlarun.pytest_plugin import PREFIX
+from dlarun.reporting.results import Row
+from dlarun.reporting.rows import UNCHECKED
+from dlarun.reporting.tables import render_text
+from dlarun.reporting.text import printable
+from dlarun.storage import StrPath
+
+_PLUGIN = "dlarun-suite"
+_KEYS = ("model", "study", "backend", "variant")
+
+
+class _ReplayClock:
+    """Reads zero before the benchmarked call, and the next recorded time after it."""
+
+    __name__ = "dlarun_replay"
+    pending = 0.0
+
+    def __call__(self) -> float:
+        value, self.pending = self.pending, 0.0
+        return value
+
+
+_clock = _ReplayClock()
+
+
+def activate(config: pytest.Config, models: Sequence[StrPath] = ()) -> None:
+    """Call from `pytest_configure` to benchmark `models`, unless --dla-model names others."""
+    if config.pluginmanager.has_plugin(_PLUGIN):
+        return
+    if not hasattr(config.option, "benchmark_only"):
+        raise pytest.UsageError(
+            "dlarun's benchmarks need the pytest-benchmark plugin. Install and enable it."
+        )
+    try:
+        config.pluginmanager.register(_Suite(config, config.option.dla_models or models), _PLUGIN)
+    except DlarunError as error:
+        raise pytest.UsageError(printable(error, lines=True)) from error
+
+
+def test_dla(
+    request: pytest.FixtureRequest, benchmark: Any, model: str, study: str, backend: str, variant: str
+) -> None:
+    suite: Any = request.config.pluginmanager.get_plugin(_PLUGIN)
+    row = suite.row(model, study, backend, variant)
+    if row["status"] == "skipped":
+        pytest.skip(printable(f"{row['backend']}: {row['reason']}"))
+    if row["status"] == "failed":
+        benchmark.skipped = True
+        pytest.fail(printable(row["reason"], lines=True), pytrace=False)
+    notes = ["emulated"] * row["emulated"] + [UNCHECKED] * (not row["valid"])
+    # In the full name too, which is what a saved run is matched by: an emulated time is nobody's baseline.
+    suffix = f" ({', '.join(notes)})" if notes else ""
+    benchmark.name += suffix
+    benchmark.fullname += suffix
+    benchmark.group = printable(f"{model} {study}")
+    benchmark.extra_info.update({key: value for key, value in row.items() if key != "samples_ns"})
+    times = iter(samples := list(chain.from_iterable(row["samples_ns"]["infer"])))
+
+    def replay() -> None:
+        _clock.pending = next(times, 0) / 1e9
+
+    benchmark.pedantic(replay, rounds=len(samples))
+
+
+class _OwnModule(pytest.Module):
+    def _getobj(self) -> Any:
+        return sys.modules[__name__]
+
+
+class _Suite:
+    def __init__(self, config: pytest.Config, models: Sequence[StrPath]) -> None:
+        self._named = bool(config.option.dla_models)
+        self._comparison = Comparison(**compare_options(config.option, PREFIX))
+        self._sources: dict[str, StrPath] = {}
+        for source in models:
+            if not Path(source).exists():
+                raise DlarunError(f"There is no model {source}. Check the path.")
+            self._sources[unique_name(source, list(self._sources))] = Path(source).absolute()
+        self._errors: dict[str, str | None] = {}  # by model, once it has been tried
+        self._trials: set[tuple[str, str]] = set()
+
+    def row(self, model: str, study: str, backend: str, variant: str) -> Row:
+        comparison = self._comparison
+        if model not in self._errors:
+            try:
+                comparison.add(self._sources[model], model)
+                self._errors[model] = None
+            except DlarunError as error:
+                self._errors[model] = printable(error, lines=True)
+        if message := self._errors[model]:
+            pytest.fail(message, pytrace=False)
+        if (model, study) not in self._trials:
+            self._trials.add((model, study))
+            comparison.run(model, study)
+        rows = [
+            row
+            for row in comparison.results["rows"]
+            if (row["model"], row["study"]) == (model, study) and backend in ("", row["backend"])
+        ]
+        # A backend that cannot run at all has one row, without a variant.
+        for row in chain((r for r in rows if r["variant"] == variant), (r for r in rows if not r["variant"])):
+            return row
+        pytest.skip(f"{backend} has no row for this model")
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if metafunc.function is test_dla:
+            rows = [
+                (model, study, entry.backend, variant)
+                for model in self._sources
+                for study in self._comparison.studies
+                for entry in TRIALS[study].lineup(self._comparison.settings)
+                for variant in entry.variants
+            ]
+            mark = pytest.mark.benchmark(timer=_clock)
+            cases = [pytest.param(*row, id="-".join(filter(None, row)), marks=mark) for row in rows]
+            metafunc.parametrize(_KEYS, cases)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        """A suite that has not imported `test_dla` gets it here."""
+        if self._named and not any(getattr(item, "function", None) is test_dla for item in items):
+            items += session.genitems(_OwnModule.from_parent(session, path=Path(__file__), nodeid="dlarun"))
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self._comparison.results["interrupted"] = True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Any:
+        """The verdicts come first, since pytest-benchmark saves them with its own data."""
+        self._unsaved = None
+        try:
+            if self._trials:
+                self._comparison.finish()
+        except Unsaved as error:
+            self._unsaved = printable(error)
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._comparison.results["rows"]:
+            terminalreporter.section("dlarun")
+            terminalreporter.write_line(render_text(self._comparison.results))
+        if self._unsaved:
+            terminalreporter.write_line(self._unsaved, red=True)
+
+    def pytest_benchmark_update_machine_info(self, machine_info: dict[str, Any]) -> None:
+        machine_info["dlarun"] = self._comparison.results["provenance"]
+
+    def pytest_benchmark_compare_machine_info(self, compared_benchmark: dict[str, Any]) -> None:
+        now, saved = self._comparison.results["provenance"], compared_benchmark["machine_info"].get("dlarun")
+        if saved and _conditions(saved) != _conditions(now):
+            raise pytest.UsageError(
+                f"The saved run is from {_conditions(saved)}, and this is {_conditions(now)}. "
+                "Their times cannot be compared: save a new baseline here."
+            )
+
+    def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
+        results: Any = self._comparison.results
+        output_json["dlarun"] = {
+            key: results[key] for key in ("settings", "models", "board_state", "verdicts")
+        }
+
+
+def _conditions(provenance: dict[str, Any]) -> str:
+    board = provenance["board"]
+    machine = board.get("module") or board.get("model") or board.get("gpu") or "a machine without a GPU"
+    return printable(
+        f"{machine} in power mode {provenance['power_mode']}" if provenance["power_mode"] else machine
+    )

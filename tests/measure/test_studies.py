@@ -1,0 +1,202 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import dlarun
+from dlarun.measure import energy, neighbours, page_cache
+from dlarun.measure.contestant import Contestant
+from dlarun.measure.session import Session
+from dlarun.measure.studies import paced
+from dlarun.reporting.results import load_results
+from dlarun.runners.modes import MEMORY_MODES
+from tests.board.trees import install
+
+pytestmark = pytest.mark.usefixtures("requests", "one_round")
+
+
+@pytest.fixture
+def study(model, tmp_path):
+    def run(name, source=model, **options):
+        results = dlarun.compare(source, name, save=tmp_path / "r.json", **{"seconds": 0.01} | options)
+        assert len(results["verdicts"]) == 1 and load_results(tmp_path / "r.json")["rows"] == results["rows"]
+        return {row["variant"]: row for row in results["rows"]}
+
+    return run
+
+
+@pytest.mark.parametrize("backend", ["hybrid", "standalone", "gpu"])
+def test_memory_has_a_row_for_each_mode(study, backend):
+    rows = study("memory", backends=backend)
+    assert tuple(rows) == MEMORY_MODES[backend]
+    for mode, row in rows.items():
+        assert (row["memory"], row["valid"]) == (mode, True)
+        assert row["samples_ns"].keys() == {"infer", "execute", "run"} and "wait" in row["stages_us"]
+
+
+def test_a_mode_that_the_machine_lacks_is_a_row_with_the_reason(study, emulator):
+    emulator("mapped_io=0")
+    rows = study("memory", backends="hybrid")
+    assert rows["mapped"]["status"] == "skipped" and rows["mapped"]["reason"] and rows["pinned"]["valid"]
+
+
+@pytest.mark.parametrize(("release", "status"), [("8.6", "ok"), ("10.3", "skipped")])
+def test_cold_start_times_phases_and_the_levers_that_apply(study, requests, release, status):
+    rows = study("cold-start", backends="gpu", emulate=release)
+    cached = rows["cached"]
+    phases = list(cached["stages_us"])
+    assert (phases[:2], phases[-1], cached["valid"]) == (["interpreter", "imports"], "first_result", True)
+    assert sum(cached["stages_us"].values()) == pytest.approx(cached["p50_us"], rel=0.01)
+    assert cached["metrics"]["peak_mib"] >= cached["metrics"]["python_mib"] > 0
+    assert cached["metrics"]["second_model_us"] > 0
+    assert rows["without tactic_sources"]["status"] == status
+    assert "RTX" in rows["without runtime_cache"]["reason"]
+    assert rows["without prefetch"]["metrics"]["lever"] == "prefetch"
+    assert sum(args[2].get("prefetch") is False for method, _, args in requests if method == "open") == 1
+
+
+def test_eviction_works_or_says_that_it_did_not(tmp_path):
+    (file := tmp_path / "engine").write_bytes(bytes(1 << 20))
+    assert page_cache.cached_share(file) == 1
+    try:
+        page_cache.evict(file)
+    except dlarun.Unavailable:
+        assert page_cache.cached_share(file) > 0.5
+    else:
+        assert page_cache.cached_share(file) == 0
+
+
+def test_concurrency_runs_devices_alone_together_and_pooled(study):
+    rows = study("concurrency", backends="standalone,gpu", neighbours="compute", seconds=0.05)
+    assert len(rows) == 10 and all(row["valid"] for row in rows.values())
+    together = [rows[f"{device} together"] for device in ("gpu", "dla0", "dla1")]
+    assert [(row["backend"], row["core"]) for row in together] == [
+        ("gpu", None),
+        ("standalone", 0),
+        ("standalone", 1),
+    ]
+    for row in together:
+        metrics = row["metrics"]
+        assert metrics["total_fps"] == pytest.approx(sum(row["throughput_fps"] for row in together))
+        assert metrics["slowdown"] == pytest.approx(
+            row["p50_us"] / rows[f"{metrics['device']} alone"]["p50_us"]
+        )
+        assert 0 < len(metrics["timeline"]) <= 200
+    assert rows["dla0 beside compute neighbour"]["metrics"]["neighbour_on"] == "cpu"
+    assert rows["pool"]["throughput_fps"] > 0 and rows["pool"]["emulated"]
+
+
+def test_devices_may_run_different_models(study, model, tmp_path):
+    other = shutil.copy(model, tmp_path / "other.onnx")
+    rows = study("concurrency", devices={"gpu": other, "dla1": None}, seconds=0.05)
+    assert [rows[f"{device} together"]["metrics"]["model"] for device in ("gpu", "dla1")] == ["other", "tiny"]
+    assert rows["gpu together"]["valid"] and "different" in rows["pool"]["reason"]
+
+
+def test_one_core_has_nothing_to_run_together_with(study, emulator):
+    emulator("cores=1")
+    rows = study("concurrency")
+    assert [variant for variant, row in rows.items() if row["status"] != "skipped"] == ["dla0 alone"]
+
+
+def test_a_device_that_fails_leaves_the_others_running_together(study, emulator):
+    emulator("fault=task,fault_on=gpu")
+    rows = study("concurrency", backends="hybrid,gpu", seconds=0.05)
+    assert {variant for variant, row in rows.items() if row["status"] != "ok"} == {
+        "gpu alone",
+        "gpu together",
+    }
+
+
+def test_paced_counts_missed_deadlines_in_each_scenario(study, monkeypatch):
+    monkeypatch.setattr(paced, "IDLE_GAP_S", 0.01)
+    rows = study("paced", backends="hybrid", fps=10_000)
+    assert [
+        (row["wait"], row["metrics"]["neighbour"], row["metrics"]["idle_gap"]) for row in rows.values()
+    ] == [
+        ("block", None, False),
+        ("block", "memory", False),
+        ("block", None, True),
+        ("spin", None, False),
+        ("spin", "memory", False),
+    ]
+    for row in rows.values():
+        (times,) = row["samples_ns"]["infer"]
+        assert row["valid"] and row["metrics"]["frames"] == len(times)
+        assert row["metrics"]["missed"] == sum(time > 100_000 for time in times)
+        assert row["metrics"]["jitter_us"] == pytest.approx(np.std(times) / 1000)
+
+
+def test_a_broken_neighbour_skips_only_its_rows(study, monkeypatch):
+    def broken(kind):
+        raise dlarun.DeviceError("out of memory")
+
+    monkeypatch.setattr(neighbours, "cpu_work", broken)
+    rows = study("concurrency", devices="dla0", neighbours="memory")
+    assert rows["dla0 alone"]["valid"] and "out of memory" in rows["dla0 beside memory neighbour"]["reason"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["compute", "memory"])
+def test_a_neighbour_keeps_a_real_gpu_busy(kind, monkeypatch):
+    monkeypatch.delenv("DLARUN_EMULATOR")
+    monkeypatch.setattr(neighbours, "Worker", dlarun.measure.worker.Worker)
+    crowd = neighbours.Neighbours(None)
+    try:
+        with crowd.busy(kind):
+            assert crowd.describe(kind)["neighbour_on"] == "gpu"
+    finally:
+        crowd.close()
+
+
+def test_the_emulator_has_no_energy(study):
+    (row,) = study("power", backends="hybrid").values()
+    assert (row["status"], row["energy"]) == ("skipped", None) and "emulator" in row["reason"]
+
+
+class TestOnABoard:
+    """A module's file tree, whose rail rises by 2 W while frames run, and rows that pass for real."""
+
+    @pytest.fixture(params=[("agx-orin", "VDD_CPU_CV")])
+    def tree(self, request, monkeypatch, tmp_path):
+        module, rail = request.param
+        tree = install(monkeypatch, tmp_path / "root", module)
+        time_frames = Session.time
+
+        def drawing_power(self, *args):
+            tree.set_power_mw(rail, 3000)
+            block = time_frames(self, *args)
+            tree.set_power_mw(rail, 1000)
+            return block
+
+        monkeypatch.setattr(Session, "time", drawing_power)
+        monkeypatch.setattr(Contestant, "emulated", False)
+        monkeypatch.setattr(energy, "BLOCK_S", 0.1)
+        monkeypatch.setattr(energy, "SETTLE_S", 0.1)
+        tree.rail = rail
+        return tree
+
+    @pytest.mark.parametrize(
+        "tree", [("agx-orin", "VDD_CPU_CV"), ("orin-nx", "VDD_CPU_GPU_CV"), ("xavier", "CV")], indirect=True
+    )
+    def test_energy_is_the_rise_over_idle_per_frame(self, study, tree):
+        (row,) = study("power", backends="hybrid", wait="spin", emulate=True).values()
+        found = row["energy"]
+        assert tree.rail in found["rail"].split("+") and row["wait"] == "block"
+        rise_mw = found["busy_mw"] - found["idle_mw"]
+        assert 0 < rise_mw <= 2000 and found["mj_per_frame"] == pytest.approx(rise_mw / row["throughput_fps"])
+
+    @pytest.mark.parametrize(("wait", "measured"), [("block", True), ("spin", False)])
+    def test_other_studies_add_energy_with_blocking_waits(self, study, tree, wait, measured):
+        (row,) = study("latency", backends="hybrid", wait=wait, emulate=True).values()
+        assert row["p50_us"] and (row["energy"] is not None) == measured
+
+    def test_throttling_withholds_energy(self, model, tree):
+        tree.throttle()
+        results = dlarun.compare(model, "power", "hybrid", emulate=True)
+        assert results["rows"][0]["energy"] is None and "throttling" in results["verdicts"][0]["text"]
+
+    def test_an_unreadable_monitor_is_a_reason(self, study, tree):
+        tree.make_unreadable(tree.rails[tree.rail])
+        (row,) = study("power", backends="hybrid", emulate=True).values()
+        assert row["status"] == "skipped" and "INA3221" in row["reason"]
