@@ -58,7 +58,8 @@ def distributions(rows: Sequence[Row]) -> Axes:
     if wide:
         formatter = axes.xaxis.get_major_formatter()
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1e4 * low else (1,)))
+        steps = (1, 1.5, 2, 3, 5, 7) if high < 50 * low else (1, 2, 5) if high < 1e4 * low else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=steps))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.xaxis.set_major_formatter(formatter)
         axes.set_xlabel(f"{axes.get_xlabel()}, log scale")

@@ -141,7 +141,7 @@ def _memory(judge: Judge, trial: Trial) -> Iterator[Table]:
 
 def _cold_start(judge: Judge, trial: Trial) -> Iterator[Table]:
     numbers: Columns = {
-        "first result": lambda row: number(row["p50_us"], 1000),
+        "total": lambda row: number(row["p50_us"], 1000),
         "2nd model": _metric("second_model_us", 1000),
         "peak MiB": _metric("peak_mib"),
         "Python MiB": _metric("python_mib"),

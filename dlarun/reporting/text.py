@@ -20,4 +20,5 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), right: 
     numeric = set(right)
     aligns = ["right" if i in numeric else "left" for i in range(len(cells[0]))] if cells else None
     style = "simple" if headers else "plain"
-    return tabulate(cells, list(headers), tablefmt=style, disable_numparse=True, colalign=aligns)
+    names = [printable(header) for header in headers]
+    return tabulate(cells, names, tablefmt=style, disable_numparse=True, colalign=aligns)

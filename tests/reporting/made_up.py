@@ -143,3 +143,25 @@ SPLIT = {
         {"name": "decode", "op": "MatMul", "stage": "post", "macs": 100},
     ],
 }
+
+
+HOSTILE = "=1+1|<img src=x onerror=alert(1)>$\\frac{$*[a](b)*_c_\x1b[2J模型{{ 7*7 }}</text></svg>"
+
+
+def awkward():
+    """Hostile names everywhere, and a row of each status. The failed one was timed at 7777 µs."""
+    layers = [layer | {"name": HOSTILE} for layer in SPLIT["placement"]]
+    return results(
+        row(
+            "tensorrt",
+            1000,
+            model=HOSTILE,
+            emulated=True,
+            energy=energy(6666),
+            stages_us={HOSTILE: 5, "wait": 9},
+        ),
+        row("hybrid", 1000, model=HOSTILE, variant=HOSTILE, valid=None, reason="there is no reference"),
+        row("standalone", 7777, model=HOSTILE, valid=False, reason=f"output {HOSTILE} is NaN", p50_us=7777),
+        new_row(HOSTILE, "latency", "gpu", status="skipped", reason="this machine has no GPU"),
+        **SPLIT | {"placement": layers, "rewrites": [HOSTILE]},
+    )
