@@ -1,5 +1,6 @@
 """Chooses the code that runs a conversion: a plain copy, a compiled kernel, or NumPy until there is one."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -27,12 +28,13 @@ class Choice:
         self._numpy: Kernel = partial(numpy_kernel.convert, conversion)
         self._target = host_target() if conversion.has_kernel and not conversion.plain_copy else None
         self.run: Kernel = self._serve
-        self.settled = False
+        self.settled, self._lock = False, threading.Lock()
         self._settle(compiling=False)
 
     def settle(self) -> None:
-        if not self.settled:
-            self._settle(compiling=True)
+        with self._lock:
+            if not self.settled:
+                self._settle(compiling=True)
 
     def _settle(self, compiling: bool) -> None:
         kernel: Kernel | None = self._numpy

@@ -34,7 +34,10 @@ class _Kernel:
         self.job, self.g = conversion, conversion.geometry
         self.emit = emit = Emitter(3, target.vector_bytes)
         factors, self.device, self.host = (emit.read_pointer(emit.at(a, DATA_OFFSET)) for a in emit.arguments)
-        factor = lambda position: emit.read(emit.at(factors, position, 4), "float32", 1)  # noqa: E731
+
+        def factor(position: int) -> Value:
+            return emit.read(emit.at(factors, position, 4), "float32", 1)
+
         self.casts = Casts(emit, target, factor(SCALE))
         self.levels = [(factor(MEANS + c), factor(GAINS + c)) for c in range(len(conversion.image))]
         g, size = self.g, ITEMSIZES[conversion.host]

@@ -1,0 +1,81 @@
+"""Writes the CUDA source of one conversion, and says how to launch it."""
+
+from math import gcd
+from pathlib import Path
+from typing import NamedTuple
+
+from dlarun.errors import UsageError
+from dlarun.layout.conversion import KERNEL_TYPES, Conversion
+
+ENTRY = "convert"
+THREADS = 256
+BUFFER_ALIGNMENT = 16
+
+# NVRTC has no headers of its own, and cuda_fp16.h is not on every machine.
+HALF_CASTS = """
+__device__ inline float widen(float16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+__device__ inline float16 narrow(float value) {
+    float16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+"""
+# A float16 travels as its bits.
+C_TYPES = {
+    "float32": "float",
+    "float16": "unsigned short",
+    "int8": "signed char",
+    "int32": "int",
+    "int64": "long long",
+}
+
+
+class GpuProgram(NamedTuple):
+    """ENTRY takes (source, target, scale), and runs in `blocks` blocks of THREADS threads."""
+
+    source: str
+    blocks: int
+
+
+def gpu_program(conversion: Conversion) -> GpuProgram:
+    job = _with_c_types(conversion).merged()
+    g = job.geometry
+    chunk, unroll = _work_per_thread(job)
+    # No chunk may straddle two rows, surfaces or batch items.
+    stepped = [
+        stride for stride, extent in ((g.batch, g.n), (g.surface, g.groups), (g.row, g.h)) if extent > 1
+    ]
+    chunk = gcd(chunk * g.itemsize, *stepped) // g.itemsize
+    block_bytes = THREADS * unroll * chunk * g.itemsize
+    numbers = {**g._asdict(), "chunk": chunk, "unroll": unroll, "threads": THREADS}
+    lines = [
+        f"#define PACKS {int(job.packs)}",
+        *(f"typedef {C_TYPES[name]} {name};" for name in ("float16", "int8")),
+        f"typedef {C_TYPES[job.host]} Host;",
+        f"typedef {C_TYPES[job.device]} Device;",
+        f"typedef unsigned {'int' if g.nbytes < 1 << 31 else 'long long'} Index;",
+        *(f"constexpr Index {name.upper()} = {value};" for name, value in numbers.items()),
+        HALF_CASTS,
+        Path(__file__).with_name("convert.cu").read_text(),
+    ]
+    return GpuProgram("\n".join(lines), -(-g.nbytes // block_bytes))
+
+
+def _with_c_types(conversion: Conversion) -> Conversion:
+    """Any type can be copied as it is, as an integer of its size."""
+    host, device = conversion.host, conversion.device
+    if host in KERNEL_TYPES and device in KERNEL_TYPES:
+        return conversion
+    if host != device:
+        raise UsageError(f"The GPU cannot convert between {host} and {device}. Use a {device} array.")
+    stand_in = {1: "int8", 2: "float16", 4: "int32", 8: "int64"}[conversion.geometry.itemsize]
+    return conversion._replace(host=stand_in, device=stand_in)
+
+
+def _work_per_thread(job: Conversion) -> tuple[int, int]:
+    """(CHUNK, UNROLL)."""
+    return 4, 4
