@@ -16,7 +16,7 @@ YES, MAYBE, NO = "yes", "maybe", "no"
 MAX_DIMENSION, MAX_BATCH = 8192, 4096
 MAX_KERNEL, MAX_CONV_STRIDE = 32, 8
 MAX_WINDOW, MAX_POOL_STRIDE = 8, 16
-MAX_UPSCALE = 32
+MAX_UPSCALE, MAX_LINEAR_UPSCALE = 32, 4
 MAX_SUBGRAPHS = 16
 MAX_WEIGHT_BYTES = 512 << 20
 CBUF_BANKS = 16
@@ -188,7 +188,7 @@ _RESIZE = [
     Rule(NO, "scale {:g} is not a whole number", lambda op, _: next((s for s in op.scales if s % 1), None)),
     Rule(NO, "the DLA does not sample {}", _odd_sampling),
     within("scale", lambda op: op.scales, 1, MAX_UPSCALE),
-    within("linear scale", lambda op: op.scales if op.sampling[0] == "linear" else (), 1, 4),
+    within("linear scale", lambda op: op.scales if op.sampling[0] == "linear" else (), 1, MAX_LINEAR_UPSCALE),
 ]
 _MAX_REDUCTION = [_NEWER, _FIXED, _RECENT]
 

@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper, inliner, numpy_helper, version_converter
 
-from dlarun.model.protos import adopt, all_graphs, name_nodes, opset_of, weightless
+from dlarun.model.protos import adopt, all_graphs, name_nodes, opset_of, reads, weightless
 from dlarun.model.shapes import infer_shapes
 
 # Every TensorRT release with a DLA parses these.
@@ -29,7 +29,12 @@ def move_opset(model: onnx.ModelProto, oldest: int = OLDEST, newest: int = NEWES
     bare = weightless(model)
     try:
         bare = _raise(bare, oldest) if current < oldest else _lower(bare, newest)
-    except (_Unconvertible, RuntimeError, version_converter.ConvertError):
+    except (
+        _Unconvertible,
+        RuntimeError,
+        version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ):
         return False
     adopt(model, bare)
     name_nodes(model.graph)
@@ -38,7 +43,11 @@ def move_opset(model: onnx.ModelProto, oldest: int = OLDEST, newest: int = NEWES
 
 
 def _raise(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
-    before = opset_of(model)
+    before, graph = opset_of(model), model.graph
+    read = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "Dropout" and read.isdisjoint(node.output[1:]):
+            del node.output[1:]  # the converter trips over the mask, whose type changed
     model = version_converter.convert_version(infer_shapes(model), version)
     for node in (node for graph in all_graphs(model.graph) for node in graph.node):
         # The converter leaves these at the newer defaults, which sample other positions.

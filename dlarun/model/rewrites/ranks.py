@@ -1,0 +1,99 @@
+"""Moves layers on tensors of other ranks to rank 4. The reshapes between two such layers cancel."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from dlarun.model.ops import RESHAPES, Axis, Op, Shape, is_constant, shape_of
+from dlarun.model.rewrites.surgery import Rewrite, Surgery, window_attributes
+from dlarun.ports import Array
+
+UNARY = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs", "Clip", "HardSwish", "HardSigmoid", "Neg")
+BINARY = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Pow", "PRelu")
+_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+
+
+def lifted_shape(shape: Shape) -> Shape | None:
+    """Batch and channels stay where they are. A third axis becomes the width."""
+    return (*shape[:2], *(1,) * (4 - len(shape)), *shape[2:]) if 2 <= len(shape) <= 4 else None
+
+
+def lift_pointwise(surgery: Surgery, op: Op) -> bool:
+    if len(op.result) == 4 and all(len(shape_of(value)) == 4 for value in op.operands):
+        return False
+    tensors = [value for value in op.inputs if value is not None]
+    is_uniform = all(
+        shape_of(v) == op.result or (is_constant(v) and math.prod(shape_of(v)) == 1) for v in tensors
+    )
+    before = shape_of(surgery.source(op.operands[0]))
+    shape = before if is_uniform and len(before) == 4 else lifted_shape(op.result)
+    if shape is None:
+        return False
+
+    def lift(index: int, value: ir.Value | None) -> ir.Value | Array | None:
+        if value is None or (op.type in UNARY and index):
+            return value
+        own = (1,) * (len(op.result) - len(shape_of(value))) + shape_of(value)
+        wanted = shape if own == op.result else lifted_shape(own) or (1, 1, 1, 1)
+        return op.constant(index).reshape(wanted) if is_constant(value) else surgery.view(value, wanted)
+
+    inputs = [lift(index, value) for index, value in enumerate(op.inputs)]
+    return surgery.replace(op.outputs[0], surgery.add(op.type, inputs, shape, **op.node.attributes))
+
+
+def lift_layer(surgery: Surgery, op: Op) -> bool:
+    shape = lifted_shape(op.result)
+    if len(op.shape) not in (2, 3) or shape is None or len(op.outputs) > 1:
+        return False
+    if not op.has_constant_arguments and not (op.type == "Concat" and len(op.operands) == len(op.inputs)):
+        return False
+    attributes: dict[str, object] = dict(op.node.attributes)
+    inputs: list[ir.Value | Array | None] = list(op.inputs)
+    if op.type in ("Concat", "Softmax"):
+        axis = op.axis(-1)
+        if axis == 0 or (op.type == "Concat" and axis != 1) or (op.type == "Softmax" and op.opset < 13):
+            return False
+        attributes["axis"] = 1 if axis == 1 else 3
+    elif op.type in _WINDOWED:
+        if any(op.attribute("output_padding", ())) or op.attribute("output_shape"):
+            return False
+        attributes = {
+            k: v for k, v in attributes.items() if k not in ("auto_pad", "dilations", "output_padding")
+        }
+        attributes |= window_attributes([Axis(), *op.window])
+        if len(inputs) > 1:
+            inputs[1] = np.expand_dims(op.constant(1), 2)
+    for index, value in enumerate(op.inputs):
+        if value is not None and not is_constant(value):
+            inputs[index] = surgery.view(value, lifted_shape(shape_of(value)) or ())
+    return surgery.replace(op.outputs[0], surgery.add(op.type, inputs, shape, **attributes))
+
+
+def reshape_at_the_edges(surgery: Surgery) -> None:
+    """Let inputs and outputs be the rank-4 tensors that they only reshape. The runner reshapes for free."""
+    graph = surgery.graph
+    for index, output in enumerate(list(graph.outputs)):
+        source, node = surgery.source(output), output.producer()
+        is_free = source.producer() is not None and not source.is_graph_output()
+        if node and source is not output and is_free and len(shape_of(source)) == 4:
+            graph.outputs[index] = source
+            surgery.prune(node, EDGES)
+    for value in graph.inputs:
+        readers = [Op(node, surgery.opset) for node in value.consumers()]
+        shapes = {op.result if op.type in RESHAPES and op.node.graph is graph else () for op in readers}
+        if len(shapes) == 1 and len(shape := shapes.pop()) == 4 and not value.is_graph_output():
+            value.shape = ir.Shape(shape)
+            for op in readers:
+                surgery.bypass(op.outputs[0], value)
+                surgery.prune(op.node, EDGES)
+
+
+EDGES = "leave reshapes of inputs and outputs to the runner"
+_LABEL = "raise tensors to rank 4"
+REWRITES = [
+    Rewrite(_LABEL, (*UNARY, *BINARY), lift_pointwise),
+    Rewrite(_LABEL, ("Concat", "Softmax", "BatchNormalization", *_WINDOWED), lift_layer),
+]

@@ -1,0 +1,252 @@
+"""The graph under rewriting, and the few moves that every rewrite is made of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from dlarun.model.evaluate import Evaluator
+from dlarun.model.limits import NO, YES, Target
+from dlarun.model.ops import RESHAPES, Axis, Op, Shape, known_shape, shape_of
+from dlarun.model.rules import judge_op
+from dlarun.ports import Array
+
+
+class Rewrite(NamedTuple):
+    """`apply` returns whether it changed the graph. `ops` are the operators it looks at; none means all.
+
+    One that is `for_dla` helps no other device, so it sees only FP32 layers with static shapes,
+    and with `only_misfits` only those that do not surely fit.
+    """
+
+    label: str
+    ops: Collection[str]
+    apply: Callable[[Surgery, Op], bool]
+    for_dla: bool = True
+    only_misfits: bool = True
+
+
+class Surgery:
+    """New nodes go right after the one being rewritten, so they get their own turn next.
+
+    Names may clash and constants belong to no graph until the model is written out.
+    """
+
+    def __init__(self, model: ir.Model, target: Target, refused: Collection[str] = ()) -> None:
+        self.model, self.graph, self.target = model, model.graph, target
+        self.opset = model.opset_imports[""]
+        self.evaluate = Evaluator(self.opset)
+        self.folded_bytes = 0
+        # All by the name of a layer of the original model.
+        self.labels: dict[str, list[str]] = defaultdict(list)  # what was done to it
+        self.heirs: dict[str, list[ir.Node]] = defaultdict(list)  # the nodes that took over its work
+        self.served: set[str] = set()  # those that were changed only for the DLA's sake
+        self._refused = refused
+        self._origins = {node: node.name or "" for node in self.graph}
+        self._made: set[ir.Node] = set()
+
+    def sweep(self, rewrites: Sequence[Rewrite], spared: Collection[str], backwards: bool = False) -> None:
+        """Give each node to the first rewrite that takes it. `spared` layers are not changed for the DLA."""
+        for node in reversed(list(self.graph)) if backwards else self.graph:
+            candidates = [r for r in rewrites if not r.ops or node.op_type in r.ops]
+            if node.graph is None or node.domain or not candidates:
+                continue
+            self._op, self._last, self._origin = Op(node, self.opset), node, self._origins[node]
+            for rewrite in candidates:
+                if rewrite.for_dla and (self._origin in spared or not self._is_patient(self._op, rewrite)):
+                    continue
+                if rewrite.apply(self, self._op):
+                    self._record(node, rewrite)
+                    break
+
+    def _is_patient(self, op: Op, rewrite: Rewrite) -> bool:
+        if not op.operands or not op.is_static or any(v.dtype != ir.DataType.FLOAT for v in op.tensors):
+            return False
+        if 0 in (*op.shape, *op.result):
+            return False
+        return not rewrite.only_misfits or judge_op(op, self.target)[0] != YES or self.is_refused(op)
+
+    def _record(self, node: ir.Node, rewrite: Rewrite) -> None:
+        is_housekeeping = node.op_type == "Constant" or (node in self._made and not rewrite.for_dla)
+        if not is_housekeeping and rewrite.label not in self.labels[self._origin]:
+            self.labels[self._origin].append(rewrite.label)
+        if rewrite.for_dla:
+            self.served.add(self._origin)
+        self.prune(node, rewrite.label)
+
+    def is_refused(self, op: Op) -> bool:
+        by_builder = op.node.name in self._refused and op.node not in self._made
+        return by_builder or judge_op(op, self.target)[0] == NO
+
+    def prune(self, node: ir.Node, label: str | None = None) -> None:
+        """Remove a node if nothing reads it, and then whatever only it read."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.graph is not self.graph or any(v.uses() or v.is_graph_output() for v in node.outputs):
+                continue
+            pending += [p for v in node.inputs if v is not None and (p := v.producer()) is not None]
+            if label and node not in self._made and node.op_type != "Constant":
+                self.labels.setdefault(self._origins[node], [label])
+            self.graph.remove(node, safe=True)
+
+    # Reading
+
+    def maker(self, value: ir.Value | None, *types: str) -> Op | None:
+        """The layer that computes `value`, if it is of one of `types`."""
+        node = None if value is None else value.producer()
+        if node is None or node.domain or node.op_type not in types:
+            return None
+        return Op(node, self.opset)
+
+    def sole_reader(self, value: ir.Value) -> Op | None:
+        uses = list(value.uses())
+        if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not self.graph:
+            return None
+        return Op(uses[0].node, self.opset)
+
+    def source(self, value: ir.Value) -> ir.Value:
+        """The tensor that `value` only reshapes."""
+        while (op := self.maker(value, *RESHAPES)) and op.inputs[0] and known_shape(op.inputs[0]) is not None:
+            value = op.inputs[0]
+        return value
+
+    # Writing
+
+    def constant(self, content: Array | ir.TensorProtocol, name: str | None = None) -> ir.Value:
+        """Floats become FP32."""
+        if isinstance(content, np.ndarray):
+            content = ir.Tensor(
+                content.astype(np.float32, copy=False) if content.dtype.kind == "f" else content
+            )
+        name = name or f"{self._op.node.name}/dla_constant"
+        shape = ir.Shape(content.shape.dims)
+        return ir.Value(name=name, type=ir.TensorType(content.dtype), shape=shape, const_value=content)
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | Array | None],
+        shape: Sequence[int] | None = None,
+        role: str = "",
+        like: Op | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        """A new node's result, by default of its first input's shape.
+
+        With no `role` the node is called as the one it replaces, or as `like`.
+        """
+        values = [self.constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        first, model = values[0], like or self._op
+        assert first is not None
+        suffix = f"/dla_{role}" if role else ""
+        result = ir.Value(
+            name=f"{model.outputs[0].name}{suffix or '/dla_' + op_type.lower()}",
+            type=ir.TensorType(first.dtype or ir.DataType.FLOAT),
+            shape=ir.Shape(shape_of(first) if shape is None else shape),
+        )
+        node = ir.node(op_type, values, attributes, outputs=[result], name=f"{model.node.name}{suffix}")
+        self.graph.insert_after(self._last, node)
+        self._last, self._origins[node] = node, self._origin
+        self._made.add(node)
+        self.entrust(node)
+        return result
+
+    def entrust(self, node: ir.Node) -> None:
+        """Note that `node` now does work of the layer being rewritten."""
+        self.heirs[self._origin].append(node)
+
+    def view(self, value: ir.Value, shape: Sequence[int], role: str = "view") -> ir.Value:
+        value = self.source(value)
+        if shape_of(value) == tuple(shape):
+            return value
+        return self.add("Reshape", [value, np.array(shape, np.int64)], shape, role)
+
+    def scale(
+        self, x: ir.Value, gain: Array | float, shift: Array | float = 0, role: str = "scale"
+    ) -> ir.Value:
+        """`gain * x + shift`, by channel. A batch norm is the one operator that is a single such DLA layer."""
+        ones = np.ones(shape_of(x)[1])
+        return self.add(
+            "BatchNormalization", [x, gain * ones, shift * ones, 0 * ones, ones], None, role, epsilon=0.0
+        )
+
+    def conv(
+        self,
+        x: ir.Value,
+        weights: Array,
+        bias: Array | None = None,
+        axes: Sequence[Axis] = (),
+        role: str = "",
+    ) -> ir.Value:
+        """Without `axes`, the stride is 1 and there is no padding. The weights' shape gives the groups."""
+        axes = axes or [Axis(kernel) for kernel in weights.shape[2:]]
+        shape = slid_shape(shape_of(x), axes, len(weights))
+        inputs = [x, weights] if bias is None else [x, weights, bias]
+        group = shape_of(x)[1] // weights.shape[1]
+        return self.add("Conv", inputs, shape, role, group=group, **window_attributes(axes))
+
+    def bypass(self, old: ir.Value, new: ir.Value) -> bool:
+        """Let the readers of `old` read `new`."""
+        for node, index in tuple(old.uses()):
+            node.replace_input_with(index, new)
+        if old.is_graph_output():
+            for index, output in enumerate(self.graph.outputs):
+                if output is old:
+                    self.graph.outputs[index] = new
+        return True
+
+    def replace(self, old: ir.Value, new: ir.Value) -> bool:
+        """`new` holds the values of `old`, perhaps in another shape, and takes over its name and readers."""
+        new.name = old.name
+        return self.bypass(old, self.view(new, shape_of(old), "back") if new.shape != old.shape else new)
+
+    def set_input(self, node: ir.Node, index: int, content: ir.Value | Array) -> None:
+        """New weights keep the name of the old."""
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        old = node.inputs[index]
+        if isinstance(content, np.ndarray):
+            content = self.constant(content, f"{node.name}/dla_bias" if old is None else old.name)
+        node.replace_input_with(index, content)
+
+
+def slid_shape(shape: Shape, axes: Sequence[Axis], channels: int | None = None) -> Shape:
+    """The shape after a window has moved over `shape`."""
+    sizes = (
+        (size + a.before + a.after - (a.kernel - 1) * a.dilation - 1) // a.stride + 1
+        for size, a in zip(shape[2:], axes, strict=True)
+    )
+    return (shape[0], channels or shape[1], *sizes)
+
+
+def window_attributes(axes: Sequence[Axis]) -> dict[str, Any]:
+    attributes = {
+        "kernel_shape": [a.kernel for a in axes],
+        "strides": [a.stride for a in axes],
+        "pads": [a.before for a in axes] + [a.after for a in axes],
+    }
+    if any(a.dilation > 1 for a in axes):
+        attributes["dilations"] = [a.dilation for a in axes]
+    return attributes
+
+
+def set_window(node: ir.Node, axes: Sequence[Axis]) -> None:
+    node.attributes.pop("auto_pad", None)
+    for name, values in window_attributes(axes).items():
+        node.attributes[name] = ir.AttrInt64s(name, values)
+
+
+def factorize(number: int, largest: int) -> list[int] | None:
+    """Few factors, none above `largest`. None if there are no such factors."""
+    factors = []
+    while number > 1:
+        factors.append(next(f for f in range(min(largest, number), 0, -1) if number % f == 0))
+        if factors[-1] == 1:
+            return None
+        number //= factors[-1]
+    return factors
