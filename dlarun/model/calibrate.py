@@ -1,5 +1,6 @@
 """Finds each tensor's INT8 range from typical inputs, in one pass and in constant memory."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,8 +18,10 @@ _SHIFT, _FIRST_BIN, _BINS = 19, (127 - 32) * 16, 64 * 16
 _UPPER_EDGES = ((np.arange(_BINS, dtype=np.uint32) + _FIRST_BIN + 1) << _SHIFT).view(np.float32).astype(float)
 _CENTRES = _UPPER_EDGES * 2 ** (-1 / 32)
 _SAMPLED = 1 << 16  # values of a tensor that one input adds to the histogram
-# Clipping errors all point one way and add up in the next layer, while rounding errors cancel.
-CLIPPING_COST = 4.0
+# A few loud channels cause the peaks, and would drown the rest. Real ResNets did best with this weight.
+_CLIPPING_COST = 0.25
+# Beyond these magnitudes the function is flat, so a wider range would only waste steps.
+_SATURATING = {"Sigmoid": 12.0, "Tanh": 4.0}
 
 
 class Histogram:
@@ -47,7 +50,7 @@ class Histogram:
         values = np.minimum(_CENTRES[used], self.peak)
         ranges = self.peak * 2 ** (-np.arange(49) / 16)[:, None]
         rounding = np.minimum((ranges / 127) ** 2 / 12, values**2)
-        clipping = CLIPPING_COST * np.maximum(values - ranges, 0) ** 2
+        clipping = _CLIPPING_COST * np.maximum(values - ranges, 0) ** 2
         return float(ranges[((rounding + clipping) @ self.counts[used]).argmin(), 0])
 
 
@@ -56,6 +59,7 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Feeds]) -> dict[str, floa
     flow = Dataflow(model)
     graph = flow.model.graph
     whole = _never_clipped(flow)
+    useful = {name: _useful_range(value) for value, name in flow.activations.items()}
     # What a ReLU or SiLU hides gets its scale from its neighbours later.
     watched = [value for value in flow.activations if not flow.is_hidden(value)]
     graph.outputs.extend([value for value in watched if value.producer() and not value.is_graph_output()])
@@ -67,7 +71,7 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Feeds]) -> dict[str, floa
         for name, histogram in histograms.items():
             histogram.add(tensors.pop(name), rng)
     ranges = {
-        name: histogram.peak if name in whole else histogram.best_range()
+        name: min(histogram.peak if name in whole else histogram.best_range(), useful[name])
         for name, histogram in histograms.items()
         if histogram.finite
     }
@@ -76,6 +80,11 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Feeds]) -> dict[str, floa
         raise UsageError("The calibration inputs are all zero. Give typical inputs.")
     smallest = min(filter(None, ranges.values()))  # for dead tensors, which must not widen a shared scale
     return {name: float(np.float32(max(limit or smallest, 1e-30) / 127)) for name, limit in ranges.items()}
+
+
+def _useful_range(value: ir.Value) -> float:
+    limits = [_SATURATING.get(node.op_type, math.inf) for node in value.consumers()]
+    return math.inf if value.is_graph_output() else max(limits, default=math.inf)
 
 
 def _never_clipped(flow: Dataflow) -> set[str]:

@@ -33,6 +33,11 @@ def is_scores(expected: Array) -> bool:
     return bool(expected.min() >= -_SLACK and 0 < expected.max() <= 1 + _SLACK)
 
 
+def is_map_side(expected: Array, axis: int) -> bool:
+    """Whether this is the height or width of NCHW maps. The channels of NHWC are its shortest axis."""
+    return expected.ndim == 5 and axis > 2 and expected.shape[axis] > min(expected.shape[2:])
+
+
 def split_parts(part: Part) -> list[Part]:
     """Take the quiet channels apart from the loud ones, going by the reference alone."""
     for axis in range(2, part.expected.ndim):  # after the inputs and the batch

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from dlarun.model.accuracy import SMALLEST_NORMAL_FP16, judge
+from dlarun.model.accuracy import judge
 from dlarun.model.channels import Part, rms, split_parts
+from dlarun.model.criteria import SMALLEST_NORMAL_FP16
 from dlarun.model.dataflow import Dataflow, Layer, constant, name_of
 from dlarun.model.half import FP16_MAX
 from dlarun.model.inputs import Feeds

@@ -24,6 +24,7 @@ from dlarun.model.dataflow import (
 from dlarun.model.half import FP16_MAX, to_half
 from dlarun.model.opsets import move_opset
 from dlarun.model.protos import opset_of
+from dlarun.model.shapes import infer_shapes
 from dlarun.model.simulate import as_float, fake_quantize
 from dlarun.ports import Array
 
@@ -150,13 +151,12 @@ def strip_qdq(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, float]
             if replacement.is_graph_input() or replacement.is_graph_output() or weights is not None:
                 replacement = editor.add("Identity", [replacement], _FLOAT)
             editor.take_over_output(result, replacement)
-    stripped = editor.finish()
     if integer := next((node for node in graph if node.op_type.startswith(_INTEGER_OPS)), None):
         raise UsageError(
             f"Layer {integer.name!r} is a {integer.op_type}, which TensorRT does not take. "
             "Quantize statically in QDQ format, or give the float model and --calibration."
         )
-    return stripped, {name_of(value): scale for value, scale in scales.items()}
+    return infer_shapes(editor.finish()), {name_of(value): scale for value, scale in scales.items()}
 
 
 def _parameters(node: ir.Node) -> tuple[Array, Array]:

@@ -15,12 +15,14 @@ from tqdm import tqdm
 
 from dlarun.errors import FileError, UsageError
 from dlarun.formats.calibration import read_cache
+from dlarun.model.accuracy import judge
 from dlarun.model.calibrate import calibrate
 from dlarun.model.calibration_data import DATA_SUFFIXES, data_files, hold_out, stream_feeds
 from dlarun.model.dataflow import WEIGHTED, Dataflow, name_of
 from dlarun.model.inputs import Feeds, random_inputs
 from dlarun.model.load import input_ports
 from dlarun.model.preprocess import Preprocess
+from dlarun.model.reference import Reference
 from dlarun.model.scales import complete, settle
 from dlarun.ports import Port
 from dlarun.storage import StrPath
@@ -85,6 +87,7 @@ def quantize(
             known = calibrate(
                 model, ({name: x[name].reshape(shapes[name]) for name in shapes} for x in stream)
             )
+        held += _contrasting(original or model, held)
     scales, fp16_layers = settle(flow, known, kept)
     return Quantization(scales, tuple(fp16_layers), held, timing_only)
 
@@ -200,6 +203,18 @@ def _cached_scales(path: Path, flow: Dataflow, source: Dataflow) -> dict[str, fl
         f"{', '.join(map(repr, missing[:3]))} ({len(missing)} missing in all), and starts with {named[:3]}. "
         "Use the ONNX export that it was made from, or calibrate again from data."
     )
+
+
+def _contrasting(model: onnx.ModelProto, held: Sequence[Feeds]) -> list[Feeds]:
+    """Faded copies, if the model answers all held-out inputs so alike that a stale output would pass."""
+    reference = Reference(model)
+    answers = [reference.run(feeds) for feeds in held]
+    if judge(answers[1:] + answers[:1], answers, "int8").valid is False:
+        return []
+    return [
+        {name: x * x.dtype.type(gain) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+        for feeds, gain in zip(held, (0.6, 0.2), strict=False)
+    ]
 
 
 def _inputs_within(ports: Sequence[Port], scales: Mapping[str, float]) -> list[Feeds]:

@@ -19,7 +19,8 @@ _HAS_INT8 = (
     | {*_UNIT_RANGE, "HardSwish", "LRN", "Upsample", "Sin", "Cos", "Atan"}
 )
 # How much coarser sharing may make a tensor's scale. A gate in 0..1 needs most of its bits.
-_MOST_COARSENING, _MOST_COARSENING_OF_FACTORS = 16, 4
+# An average is far below its input's peak, but loses little to one more rounding.
+_MOST_COARSENING, _MOST_COARSENING_BY_OP = 8, {"Mul": 4, "AveragePool": 32}
 
 
 def complete(flow: Dataflow, known: Mapping[str, float]) -> dict[str, float]:
@@ -102,7 +103,7 @@ def _tie_ruins(layer: Layer, own: Mapping[str, float], scales: Mapping[str, floa
     shared = max((scales[name_of(value)] for value in tied), default=0)
     if op in ELEMENTWISE and op != "Mul":  # a small addend may be coarse, unless another layer reads it
         tied = [value for value in tied if len(value.consumers()) > 1 or value.is_graph_output()]
-    most = _MOST_COARSENING_OF_FACTORS if op == "Mul" else _MOST_COARSENING
+    most = _MOST_COARSENING_BY_OP.get(op, _MOST_COARSENING)
     return any(shared > most * own[name_of(value)] for value in tied)
 
 

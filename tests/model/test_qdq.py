@@ -1,0 +1,128 @@
+"""Q/DQ graphs are checked by running them, and against ONNX Runtime's own quantizer."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnxruntime import quantization as ort
+
+from dlarun.errors import UsageError
+from dlarun.model.dataflow import Dataflow
+from dlarun.model.load import input_ports, load_model, output_ports
+from dlarun.model.nets import Net
+from dlarun.model.qdq import has_qdq, strip_qdq, to_qdq, unquantized_layers
+from dlarun.model.quantize import quantize
+from dlarun.model.simulate import rounded
+from tests.model.numerics_models import SHAPE, classifier, detector, error, noise, ops, run
+
+
+@pytest.mark.parametrize("make", [classifier, detector])
+def test_graph_is_symmetric_half_and_computes_what_the_simulation_does(make):
+    model, inputs = make(), noise(4, seed=1)
+    scales, fp16_layers, *_ = quantize(model, noise(20))
+    graph = to_qdq(model, scales, fp16_layers)
+    onnx.checker.check_model(graph, full_check=True)
+    assert has_qdq(graph) and not has_qdq(model)
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.graph.initializer}
+    for node in graph.graph.node:
+        if node.op_type == "QuantizeLinear":
+            scale, zero = (constants[name] for name in node.input[1:])
+            assert (scale.dtype, zero.dtype, zero.any()) == ("float16", "int8", False)
+        elif node.op_type == "Conv":
+            assert node.input[1] not in constants
+            assert constants[node.input[2]].dtype == "float16"
+    assert error(run(graph, inputs), run(rounded(model, scales, fp16_layers), inputs)) < 0.02
+
+
+def test_int8_inputs_and_outputs():
+    model, inputs = classifier(), noise(4, seed=1)
+    scales = quantize(model, noise(20)).scales
+    graph = to_qdq(model, {**scales, "elsewhere": 1.0}, ["absent"], {"x", "y"})
+    onnx.checker.check_model(graph, full_check=True)
+    assert [(x.name, x.dtype) for x in (*input_ports(graph), *output_ports(graph))] == [
+        ("x", "int8"),
+        ("y", "int8"),
+    ]
+    raw = run(graph, [{"x": np.clip(np.rint(x["x"] / scales["x"]), -128, 127)} for x in inputs])
+    assert error([{"y": x["y"] * scales["y"]} for x in raw], run(model, inputs)) < 0.04
+    with pytest.raises(UsageError, match="'y' has no scale"):
+        to_qdq(model, {"x": 0.1}, (), {"y"})
+
+
+@pytest.mark.parametrize("int8_io", [(), ("x", "y")])
+@pytest.mark.parametrize("kept", [[], ["conv_1"]])
+def test_strip_undoes_it(int8_io, kept):
+    model, inputs = classifier(), noise(4, seed=1)
+    scales, fp16_layers, *_ = quantize(model, noise(20), keep_fp16=kept)
+    graph = to_qdq(model, scales, fp16_layers, int8_io)
+    plain, found = strip_qdq(graph)
+    onnx.checker.check_model(plain, full_check=True)
+    assert sorted(ops(plain)) == sorted(ops(model))
+    assert (input_ports(plain), output_ports(plain)) == (input_ports(model), output_ports(model))
+    assert found == pytest.approx({name: scales[name] for name in found}, rel=1e-3)
+    assert unquantized_layers(graph) == tuple(kept)
+    simulated = run(rounded(plain, found, unquantized_layers(graph)), inputs)
+    assert error(simulated, run(rounded(model, scales, fp16_layers), inputs)) < 0.02
+
+
+def test_old_opsets_with_split_and_mean():
+    net = Net(opset=13)
+    a, b = net.nodes("Split", [net.conv(net.input("x", SHAPE), 8)], 2, axis=1)
+    model, inputs = net.finish({"y": net.op("ReduceMean", net.op("Max", a, b), axes=[2, 3])}), noise(8)
+    graph = to_qdq(model, quantize(model, inputs).scales)
+    onnx.checker.check_model(graph, full_check=True)
+    assert error(run(graph, inputs[:1]), run(model, inputs[:1])) < 0.05
+
+
+class Reader(ort.CalibrationDataReader):
+    def __init__(self):
+        self.inputs = iter(noise(20))
+
+    def get_next(self):
+        return next(self.inputs, None)
+
+
+def by_onnxruntime(model, tmp_path, **options):
+    onnx.save(model, tmp_path / "float.onnx")
+    ort.quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Reader(), **options)
+    return load_model(tmp_path / "int8.onnx")
+
+
+def with_relu6():
+    net = Net()
+    x = net.op("Clip", net.conv(net.input("x", SHAPE), 8, 3, gain=4), net.constant(0.0), net.constant(6.0))
+    return net.finish({"y": net.conv(x, 8, activation="Relu")})
+
+
+SYMMETRIC = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
+
+
+@pytest.mark.parametrize("make", [classifier, with_relu6])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"activation_type": ort.QuantType.QUInt8, "per_channel": True},
+        {"activation_type": ort.QuantType.QUInt8, "weight_type": ort.QuantType.QUInt8},
+        {"per_channel": True, "extra_options": SYMMETRIC},
+        {"extra_options": {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}},
+        {"extra_options": {"UseQDQContribOps": True}},
+    ],
+)
+def test_models_from_onnxruntimes_quantizer(make, options, tmp_path):
+    model, inputs = make(), noise(4, seed=1)
+    quantized = by_onnxruntime(model, tmp_path, **options)
+    plain, scales = strip_qdq(quantized)
+    onnx.checker.check_model(plain, full_check=True)
+    assert not has_qdq(plain)
+    assert output_ports(plain) == output_ports(model)
+    assert error(run(plain, inputs), run(model, inputs)) < 0.02  # so the dropped ReLUs are back
+    scales, fp16_layers, *_ = quantize(plain, scales)
+    int8 = [layer.nodes[0].op_type for layer in Dataflow(plain).int8_layers(scales, fp16_layers)]
+    assert int8.count("Conv") == ops(model).count("Conv")
+    assert error(run(rounded(plain, scales, fp16_layers), inputs), run(quantized, inputs)) < 0.06
+
+
+def test_integer_operators_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="QDQ format"):
+        strip_qdq(by_onnxruntime(with_relu6(), tmp_path, quant_format=ort.QuantFormat.QOperator))

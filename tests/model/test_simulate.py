@@ -1,0 +1,81 @@
+"""The rounding is checked against NumPy formulas, which also shows that ONNX Runtime keeps it."""
+
+import numpy as np
+import pytest
+
+from dlarun.model.accuracy import judge
+from dlarun.model.half import to_half
+from dlarun.model.inputs import random_inputs
+from dlarun.model.load import input_ports, load_model
+from dlarun.model.nets import Net
+from dlarun.model.simulate import rounded
+from tests.model.numerics_models import SHAPE, classifier, noise, run
+
+KERNEL = np.float32([[0.3, -0.71, 0.123], [0.011, 0.007, -0.004], [1.5, 0.2, 0.9]])
+SCALES = {"x": 1 / 32, "conv_out": 1 / 16, "relu_out": 1 / 16, "y": 1 / 8}
+
+
+def two_layers():
+    net = Net()
+    x = net.op("Relu", net.op("Conv", net.input("x", SHAPE), net.constant(KERNEL[..., None, None])))
+    return net.finish({"y": net.op("Mul", x, net.constant(1.7))})
+
+
+def half(x):
+    return np.float32(np.float16(x))
+
+
+def int8(x, scale):
+    return np.clip(np.rint(x / scale), -128, 127) * scale
+
+
+def layer(x, kernel):
+    return np.maximum(np.einsum("oc,nchw->nohw", kernel, x), 0)
+
+
+def assert_simulates(expected, feeds, *arguments):
+    actual = run(rounded(two_layers(), *arguments), [feeds])[0]["y"]
+    assert np.isclose(actual, expected, rtol=1e-6, atol=0).mean() > 0.99  # but for ties
+
+
+def test_fp16_rounds_inputs_weights_and_each_result():
+    (feeds,) = noise(1)
+    assert_simulates(half(half(layer(half(feeds["x"]), half(KERNEL))) * half(1.7)), feeds)
+
+
+def test_int8_has_a_scale_per_tensor_and_per_kernel_channel():
+    (feeds,) = noise(1)
+    kernel = int8(KERNEL, np.abs(KERNEL).max(1, keepdims=True) / 127)
+    inner = int8(layer(int8(feeds["x"], 1 / 32), kernel), 1 / 16)
+    assert_simulates(int8(inner * half(1.7), 1 / 8), feeds, SCALES)
+    assert_simulates(half(inner * half(1.7)), feeds, SCALES, ["mul"])
+    assert_simulates(half(inner * half(1.7)), feeds, {name: SCALES[name] for name in ("x", "relu_out")})
+
+
+def test_an_int8_layer_rounds_what_an_fp16_layer_gives_it():
+    (feeds,) = noise(1)
+    inner = int8(half(layer(half(feeds["x"]), half(KERNEL))), 1 / 16)
+    assert_simulates(int8(inner * half(1.7), 1 / 8), feeds, SCALES, ["conv"])
+
+
+@pytest.mark.parametrize(("activation", "finite"), [("Clip", True), ("Abs", False)])
+def test_only_results_that_reach_memory_overflow(activation, finite):
+    net = Net()
+    x = net.op("Mul", net.input("x", SHAPE), net.constant(6e4))
+    bounds = [net.constant(0.0), net.constant(6.0)] if activation == "Clip" else []
+    x = net.op("Mul", net.op(activation, x, *bounds), net.constant(1e-3))
+    assert np.isfinite(run(rounded(net.finish({"y": x})), noise(1))[0]["y"]).all() == finite
+
+
+def test_takes_a_half_model():
+    model, inputs = classifier(), noise(1)
+    assert np.array_equal(run(rounded(to_half(model)), inputs)[0]["y"], run(rounded(model), inputs)[0]["y"])
+
+
+def test_real_dla_models_with_saturated_sigmoids_validate(samples):
+    for path in samples.glob("trt-loadables/*.onnx"):
+        model = load_model(path)
+        inputs = random_inputs(input_ports(model), 4)
+        outputs, references = run(rounded(model), inputs), run(model, inputs)
+        assert judge(outputs, references, "fp16").valid is True
+        assert judge(outputs[::-1], references, "fp16").valid is False
