@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,6 +152,6 @@ def _require_plain(pointer: int, shape: Sequence[int], strides: Sequence[int] | 
     for size, stride in zip(reversed(shape), reversed(strides or ()), strict=False):
         if size != 1 and stride != expected and 0 not in shape:
             raise UsageError(
-                "The GPU array is not C-contiguous. Pass tensor.contiguous() or cupy.ascontiguousarray(array)."
+                "The GPU array is not C-contiguous. Pass x.contiguous() or cupy.ascontiguousarray(x)."
             )
         expected *= size

@@ -26,7 +26,7 @@ class GpuConverter:
         if conversion.plain_copy or not layout.nbytes:
             return
         source, self._blocks = gpu_program(conversion)
-        self._arguments = ctypes.c_uint64(), ctypes.c_uint64(), ctypes.c_float(layout.scale or 1)
+        self._arguments: list[Any] = [ctypes.c_uint64(), ctypes.c_uint64(), ctypes.c_float(layout.scale or 1)]
         self._pointers = (ctypes.c_void_p * 3)(*map(ctypes.addressof, self._arguments))
         self._module = cuda.call("cuModuleLoadData", _cubin(cuda, source))
         try:

@@ -39,7 +39,7 @@ def downloaded(cuda, pointer, like):
 
 
 def run_on_gpu(cuda, layout, packs, source, target, skew=0):
-    """The converted target. The array starts `skew` elements off its alignment; the margins must not change."""
+    """The converted target. The array starts `skew` elements off alignment; margins must not change."""
     array = source if packs else target
     starts = [MARGIN + skew * array.itemsize * (side is array) for side in (source, target)]
     framed = [

@@ -108,7 +108,7 @@ def layouts(draw):
     """Any format, with sizes around the kernels' tile and block edges, and sometimes reported strides."""
     format, dtype = draw(st.sampled_from(PAIRS))
     channels = [1, 3, 4] if format == "dla_hwc4" else [1, 2, 3, 16, 17, 32, 37, 70]
-    sizes = ([1, 2, 3], channels, [1, 2, 5], [1, 2, 7, 8, 15, 16, 31, 32, 33, 64, 127, 131, 261])
+    sizes = ([1, 2, 3], channels, [1, 2, 5], [1, 2, 7, 8, 15, 16, 31, 32, 33, 64, 127, 131, 261, 530])
     shape = [draw(st.sampled_from(choices)) for choices in sizes]
     layout = layout_of(format, dtype, shape, row_alignment=draw(st.sampled_from([64, 32])))
     return (
@@ -158,6 +158,7 @@ NUMBER_CASES = [("float16", None), ("int8", 0.02), ("int8", 0.5), ("int8", 1e-30
 # Each format with part of a tile, a block and a channel group left over, and then with awkward strides.
 AWKWARD = [layout_of(f, d, (2, 3 if f == "dla_hwc4" else 37, 3, 51)) for f, d in PAIRS]
 AWKWARD += [gapped(AWKWARD[0], (1, 3, 5, 7)), gapped(AWKWARD[-1], (32, 0, 64, 9))]
+AWKWARD += [layout_of("chw16", "float16", (1, 17, 8, 33))]
 AWKWARD += [layout_of("chw16", "float16", (3, 1000, 1, 1)), layout_of("linear", "float16", (7, 11, 13))]
 
 

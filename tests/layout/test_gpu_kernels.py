@@ -1,4 +1,4 @@
-"""The CUDA kernels give the formulas' bytes: on a GPU, and thread by thread on the CPU where there is none."""
+"""The CUDA kernels give the formulas' bytes: on a GPU, and thread by thread on the CPU."""
 
 import ctypes
 import shutil
@@ -23,19 +23,23 @@ CUDA_ON_THE_CPU = """
 #define fabsf __builtin_fabsf
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, value)
+#define __shared__ static
+#define __syncthreads() if (before_barrier) return
+static bool before_barrier;
 static struct { unsigned x; } blockIdx, threadIdx;
 static float widen(float16 bits) { return __builtin_bit_cast(_Float16, bits); }
 static float16 narrow(float value) { return __builtin_bit_cast(float16, _Float16(value)); }
 static int min(int a, int b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
-static int __float2int_rn(float x) { return x > 1e9f ? 1 << 30 : x < -1e9f ? -(1 << 30) : __builtin_rintf(x); }
+static int __float2int_rn(float x) { return x > 1e9f ? 1e9f : x < -1e9f ? -1e9f : __builtin_rintf(x); }
 """
 GRID_LOOP = """
 template <typename S, typename T> S* source_type(void (*)(const S*, T*, float));
 template <typename S, typename T> T* target_type(void (*)(const S*, T*, float));
 extern "C" void launch(unsigned blocks, void* source, void* target, float scale) {
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-        for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x)
+        for (int pass = 0; before_barrier = pass == 0, pass < 2; ++pass)
+          for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x)
             convert((decltype(source_type(convert)))source, (decltype(target_type(convert)))target, scale);
 }
 """

@@ -13,6 +13,10 @@ ROUNDING = {
     X86_BASELINE: ("llvm.x86.sse2.cvtps2dq", 4),
 }
 MIN_COUNT = 8
+# Floats near this are whole numbers, so adding it rounds, and leaves the integer in the low bits.
+ROUNDING_SHIFT = 1.5 * 2**23
+# Well above the relative error of a reciprocal and of a quotient, which is 2**-24 each.
+SLACK = 2.0**-21
 
 
 class Casts:
@@ -20,6 +24,7 @@ class Casts:
 
     def __init__(self, emitter: Emitter, target: Target, scale: Value) -> None:
         self.emit, self.ops, self.target, self.scale = emitter, emitter.ops, target, scale
+        self.inverses = [self.ops.fdiv(filled(scale, 1 + slack), scale) for slack in (-SLACK, SLACK)]
 
     def cast(self, vector: Value, source: str, target: str) -> Value:
         return vector if source == target else self._from_float(self._to_float(vector, source), target)
@@ -43,12 +48,36 @@ class Casts:
         if target == "float32":
             return vector
         if target == "int8":
-            return self._quantize(vector)
+            return self._bracket(vector) if self.target == AVX2 else self._divide(vector)
         if self.target == X86_BASELINE:
             return self._narrow_by_bits(vector)
         return self.ops.bitcast(self.ops.fptrunc(vector, like(vector, ir.HalfType())), like(vector, I16))
 
-    def _quantize(self, vector: Value) -> Value:
+    def _bracket(self, vector: Value) -> Value:
+        """Faster than dividing: if products on both sides of the quotient round alike, so does it.
+
+        The two differ near a tie, and for values that are huge or not finite. Only then does it divide.
+        """
+        emit, ops, count = self.emit, self.ops, vector.type.count
+        shift = filled(vector, ROUNDING_SHIFT)
+        low, high = (
+            emit.call(f"llvm.fma.v{count}f32", vector.type, vector, self.spread(inverse, vector), shift)
+            for inverse in self.inverses
+        )
+        integers = like(vector, I32)
+        steps = self._saturate(ops.sub(ops.bitcast(low, integers), ops.bitcast(shift, integers)))
+        gaps = emit.call(
+            f"llvm.vector.reduce.or.v{count}i32", I32, ops.bitcast(ops.fsub(low, high), integers)
+        )
+        certain = ops.block
+        with ops.if_then(ops.icmp_unsigned("!=", gaps, I32(0)), likely=False):
+            divided, doubtful = self._divide(vector), ops.block
+        result = ops.phi(steps.type)
+        result.add_incoming(steps, certain)
+        result.add_incoming(divided, doubtful)
+        return result
+
+    def _divide(self, vector: Value) -> Value:
         ops = self.ops
         steps = ops.fdiv(vector, self.spread(self.scale, vector))
         if self.target.machine == "x86_64":
@@ -58,13 +87,16 @@ class Casts:
             steps = ops.select(ops.fcmp_ordered("ord", steps, steps), capped, filled(steps, 0.0))
         name, count = ROUNDING[self.target]
         parts = [self.emit.call(name, like(part, I32), part) for part in self.emit.split(steps, count)]
-        return self._saturate(self._saturate(self.emit.join(parts), I16), I8)
+        return self._saturate(self.emit.join(parts))
 
-    def _saturate(self, vector: Value, element: Value) -> Value:
-        limit = 1 << (element.width - 1)
-        for bound, comparison in ((limit - 1, "<"), (-limit, ">")):
-            vector = self._choose(vector, comparison, bound, vector, filled(vector, bound))
-        return self.ops.trunc(vector, like(vector, element))
+    def _saturate(self, vector: Value) -> Value:
+        """int32 to int8, in the two steps that LLVM recognises as saturating narrows."""
+        for element in (I16, I8):
+            limit = 1 << (element.width - 1)
+            for bound, comparison in ((limit - 1, "<"), (-limit, ">")):
+                vector = self._choose(vector, comparison, bound, vector, filled(vector, bound))
+            vector = self.ops.trunc(vector, like(vector, element))
+        return vector
 
     def _narrow_by_bits(self, vector: Value) -> Value:
         """float32 to float16 where there is no instruction for it."""

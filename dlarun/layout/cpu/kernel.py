@@ -12,14 +12,15 @@ from llvmlite import ir
 
 from dlarun.layout.conversion import GAINS, MEANS, SCALE, Conversion
 from dlarun.layout.cpu.casts import MIN_COUNT, Casts
-from dlarun.layout.cpu.emitter import ELEMENTS, ITEMSIZES, Emitter, Value
+from dlarun.layout.cpu.emitter import I8, I64, ITEMSIZES, Emitter, Value
 from dlarun.layout.cpu.targets import Target
 
 STEP = 32  # elements converted at a time
 REGISTER = 16  # bytes within which NEON, SSE and AVX2 all interleave in one instruction
 LINE = 64
-BLOCK = 128  # pixels in the scratch area
+BLOCK = 256  # pixels in the scratch area
 PREFETCH = 2048  # bytes ahead in a single stream
+PREFETCH_PLANES = 2  # channels ahead in a block
 # A NumPy array's data pointer follows the object header.
 DATA_OFFSET = object.__basicsize__
 
@@ -45,7 +46,8 @@ class _Kernel:
         self.pixel = size * (g.c if conversion.image else 1)
         self.plane = 0 if conversion.image else g.h * g.w * size
         self.item = g.c * g.h * g.w * size
-        self.ahead = PREFETCH if g.lanes == 1 else BLOCK * self.pixel
+        # Arm cores stream whole lines out without reading them first, unless they were prefetched.
+        self.ahead = 0 if target.machine == "aarch64" and not conversion.packs else PREFETCH
         # x86 widens eight elements as it loads them. Arm's buffers may be uncached, so it loads all it can.
         self.widening = MIN_COUNT * g.itemsize if target.machine == "x86_64" else REGISTER
         self.pitch = BLOCK * g.itemsize
@@ -84,7 +86,7 @@ class _Kernel:
         """Returns how many of the row's bytes it covers."""
         emit, g = self.emit, self.g
         if g.lanes == 1:
-            return self._run(host, device, g.w, g.row // g.itemsize, first) * g.itemsize
+            return self._run(host, device, g.w, g.row // g.itemsize, first, self.ahead) * g.itemsize
         for start, count in emit.pieces(g.w, BLOCK):
             stages = [
                 partial(self._convert_block, emit.at(host, start, self.pixel)),
@@ -97,11 +99,19 @@ class _Kernel:
     def _convert_block(self, host: Value, count: int, channels: int) -> None:
         emit = self.emit
         for lane in range(channels) if self.job.image else emit.repeat(channels):
-            self._run(
-                emit.at(host, lane, self.plane), emit.at(self.scratch, lane, self.pitch), count, BLOCK, lane
-            )
+            here, there = emit.at(host, lane, self.plane), emit.at(self.scratch, lane, self.pitch)
+            self._run(here, there, count, BLOCK, lane, self._coming(lane, channels))
 
-    def _run(self, host: Value, narrow: Value, count: int, room: int, channel: Value) -> int:
+    def _coming(self, lane: Value, channels: int) -> Value:
+        """The distance to the run that is worth prefetching. Hardware follows too few streams to find it."""
+        next_block, ops = BLOCK * self.pixel, self.emit.ops
+        if self.job.image or channels <= 2 * PREFETCH_PLANES:
+            return next_block
+        later = PREFETCH_PLANES * self.plane
+        wraps = ops.icmp_unsigned(">=", lane, I64(channels - PREFETCH_PLANES))
+        return ops.select(wraps, I64(later - channels * self.plane + next_block), I64(later))
+
+    def _run(self, host: Value, narrow: Value, count: int, room: int, channel: Value, ahead: Value) -> int:
         """Convert `count` elements of one channel. Returns how many it covers of the `room` at `narrow`."""
         emit, job = self.emit, self.job
         covered = 0
@@ -111,8 +121,8 @@ class _Kernel:
             # The last piece reaches into the padding, so that the device sees one whole access.
             spare = min(width - length, room - count)
             covered = count + spare
-            for offset in range(0, length * self.pixel, LINE):
-                emit.prefetch(emit.at(here, self.ahead + offset), write=not job.packs)
+            for offset in range(0, length * self.pixel, LINE) if ahead else ():
+                emit.prefetch(emit.at(emit.at(here, ahead), offset), write=not job.packs)
             if job.packs:
                 vector = self._load_converted(here, length, width, channel)
                 emit.write(there, emit.resize(vector, length + spare, length))
@@ -194,5 +204,5 @@ class _Kernel:
     def _pad(self, device: Value, start: int, end: int) -> None:
         if self.job.packs:
             for offset, length in self.emit.pieces(end - start, LINE):
-                zeros = ir.VectorType(ELEMENTS["uint8"], length)(None)
+                zeros = ir.VectorType(I8, length)(None)
                 self.emit.write(self.emit.at(self.emit.at(device, start), offset), zeros)

@@ -3,6 +3,8 @@
 // A thread takes UNROLL chunks of the device buffer, each CHUNK elements long, and neighbouring threads take
 // neighbouring chunks. It loads all before it stores any, to keep enough loads in flight.
 
+constexpr unsigned WARP = 32;
+
 __device__ inline float to_float(float value, float) { return value; }
 __device__ inline float to_float(int8 value, float scale) { return value * scale; }
 
@@ -101,6 +103,32 @@ convert(const Host* __restrict__ array, Device* __restrict__ buffer, float scale
         } else {
             EACH(i, CHUNK) if (place.fits(i + 1)) buffer[place.first() + i] = chunk.at[i];
         }
+    }
+}
+
+#elif STAGED
+
+// Planes of an odd size start anywhere, and a store that fills part of a memory sector costs far more than a
+// whole one. So a block's pixels pass through shared memory, and each channel hands them to its threads
+// rotated, such that every warp's store starts on a boundary. A chunk is one pixel here.
+extern "C" __global__ void __launch_bounds__(THREADS)
+convert(const Device* __restrict__ buffer, Host* __restrict__ array, float scale) {
+    __shared__ Device staged[LANES][THREADS];
+    __shared__ Index starts[THREADS];
+    __shared__ unsigned channels[THREADS];
+    Place place(0);
+    Chunk<Device> pixel = {};
+    if (place.holds(0)) pixel = *reinterpret_cast<const Chunk<Device>*>(buffer + place.first());
+    EACH(i, LANES) staged[i][threadIdx.x] = pixel.at[i];
+    starts[threadIdx.x] = place.start;
+    channels[threadIdx.x] = place.holds(0) ? C - place.channel : 0;
+    __syncthreads();
+    unsigned origin = reinterpret_cast<unsigned long long>(array) / sizeof(Host) + starts[0];
+    EACH(i, LANES) {
+        unsigned mine = (threadIdx.x - unsigned(origin + place.offset(i)) % WARP) % THREADS;
+        Host value;
+        cast(staged[i][mine], scale, value);
+        if (i < channels[mine]) (array + starts[mine])[place.offset(i)] = value;
     }
 }
 

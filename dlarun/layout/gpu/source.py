@@ -4,12 +4,15 @@ from math import gcd
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from dlarun.errors import UsageError
-from dlarun.layout.conversion import KERNEL_TYPES, Conversion
+from dlarun.layout.conversion import Conversion
 
 ENTRY = "convert"
 THREADS = 256
 BUFFER_ALIGNMENT = 16
+SECTOR = 32
 
 # NVRTC has no headers of its own, and cuda_fp16.h is not on every machine.
 HALF_CASTS = """
@@ -25,13 +28,7 @@ __device__ inline float16 narrow(float value) {
 }
 """
 # A float16 travels as its bits.
-C_TYPES = {
-    "float32": "float",
-    "float16": "unsigned short",
-    "int8": "signed char",
-    "int32": "int",
-    "int64": "long long",
-}
+C_TYPES = {"float32": "float", "float16": "unsigned short", "int8": "signed char"}
 
 
 class GpuProgram(NamedTuple):
@@ -42,7 +39,11 @@ class GpuProgram(NamedTuple):
 
 
 def gpu_program(conversion: Conversion) -> GpuProgram:
-    job = _with_c_types(conversion).merged()
+    job = conversion.merged()
+    if job.host not in C_TYPES or job.device not in C_TYPES:
+        raise UsageError(
+            f"The GPU cannot convert between {job.host} and {job.device}. Use a {job.device} array."
+        )
     g = job.geometry
     chunk, unroll = _work_per_thread(job)
     # No chunk may straddle two rows, surfaces or batch items.
@@ -54,6 +55,7 @@ def gpu_program(conversion: Conversion) -> GpuProgram:
     numbers = {**g._asdict(), "chunk": chunk, "unroll": unroll, "threads": THREADS}
     lines = [
         f"#define PACKS {int(job.packs)}",
+        f"#define STAGED {int(chunk == g.lanes > 4 and _ragged(job))}",
         *(f"typedef {C_TYPES[name]} {name};" for name in ("float16", "int8")),
         f"typedef {C_TYPES[job.host]} Host;",
         f"typedef {C_TYPES[job.device]} Device;",
@@ -65,17 +67,16 @@ def gpu_program(conversion: Conversion) -> GpuProgram:
     return GpuProgram("\n".join(lines), -(-g.nbytes // block_bytes))
 
 
-def _with_c_types(conversion: Conversion) -> Conversion:
-    """Any type can be copied as it is, as an integer of its size."""
-    host, device = conversion.host, conversion.device
-    if host in KERNEL_TYPES and device in KERNEL_TYPES:
-        return conversion
-    if host != device:
-        raise UsageError(f"The GPU cannot convert between {host} and {device}. Use a {device} array.")
-    stand_in = {1: "int8", 2: "float16", 4: "int32", 8: "int64"}[conversion.geometry.itemsize]
-    return conversion._replace(host=stand_in, device=stand_in)
-
-
 def _work_per_thread(job: Conversion) -> tuple[int, int]:
-    """(CHUNK, UNROLL)."""
-    return 4, 4
+    """(CHUNK, UNROLL), as timed on an H100. Stores gain most from being contiguous across a warp."""
+    g = job.geometry
+    if job.packs:
+        return (8, 2) if g.lanes > 1 or job.host != "float32" else (4, 2)
+    if g.lanes == 1:
+        return 4, 2
+    return g.lanes, (2 if g.lanes == 4 and not _ragged(job) else 1)
+
+
+def _ragged(job: Conversion) -> bool:
+    """Whether the array's planes start in the middle of memory sectors."""
+    return job.geometry.h * job.geometry.w * np.dtype(job.host).itemsize % SECTOR != 0
