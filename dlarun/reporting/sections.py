@@ -154,7 +154,11 @@ def _cold_start(judge: Judge, trial: Trial) -> Iterator[Table]:
 def _concurrency(judge: Judge, trial: Trial) -> Iterator[Table]:
     models = {row["metrics"].get("model") for row in trial.rows} - {None}
     words = _checked() | ({"model": lambda row: row["metrics"].get("model")} if len(models) > 1 else {})
-    shared = {"slowdown": _metric("slowdown"), "total frames/s": _metric("total_fps")}
+    total = _metric("total_fps")
+    shared: Columns = {
+        "slowdown": _metric("slowdown"),
+        "total frames/s": lambda row: total(row) if row["metrics"].get("scenario") == "together" else None,
+    }
     yield _table(trial.rows, words, _P50 | _P99 | _RATE | shared | _ENERGY)
 
 
