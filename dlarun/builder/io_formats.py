@@ -1,0 +1,84 @@
+"""Chooses a legal DLA format for each input and output."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import onnx
+
+from dlarun.errors import BuildError, UsageError
+from dlarun.layout import Layout
+from dlarun.model.load import input_ports, output_ports
+from dlarun.ports import Port
+
+_VECTOR_FORMATS = {"float16": "chw16", "int8": "chw32"}
+_GROUPS = ("", "in", "out")
+
+
+class Interface(NamedTuple):
+    inputs: dict[str, Layout]
+    outputs: dict[str, Layout]
+
+
+def _takes_images(model: onnx.ModelProto, port: Port, fp16_layers: Collection[str], dtype: str) -> bool:
+    """dla_hwc4 must feed convolutions directly, and they must compute in its precision."""
+    readers = [node for node in model.graph.node if port.name in node.input]
+    return port.shape[1] in (1, 3, 4) and all(
+        node.op_type == "Conv"
+        and all(attribute.i <= 4 for attribute in node.attribute if attribute.name == "group")
+        and (dtype == "float16" or node.name not in fp16_layers)
+        for node in readers
+    )
+
+
+def _default(port: Port, dtype: str, image: bool) -> str:
+    """The DLA's native vectors, unless their padding would more than double the bytes."""
+    if port.shape[1] == 1:
+        return "dla_linear"
+    if image:
+        return "dla_hwc4"
+    vectors, rows = (Layout(port.shape, dtype, name) for name in (_VECTOR_FORMATS[dtype], "dla_linear"))
+    return vectors.format if vectors.nbytes <= 2 * rows.nbytes else rows.format
+
+
+def choose_interface(
+    model: onnx.ModelProto,
+    scales: Mapping[str, float],
+    fp16_layers: Collection[str],
+    overrides: Mapping[str, str],
+    soc: str,
+    plain: bool = False,
+) -> Interface:
+    """A tensor is INT8 if it has a scale. With `plain`, what is not overridden is dla_linear."""
+    sides = {"in": input_ports(model), "out": output_ports(model)}
+    names = [port.name for ports in sides.values() for port in ports]
+    if unknown := overrides.keys() - {*names, *_GROUPS}:
+        raise UsageError(
+            f"--io-format names {min(unknown)!r}. The DLA's part has {', '.join(map(repr, names))}."
+        )
+    interface = Interface({}, {})
+    for (side, ports), layouts in zip(sides.items(), interface, strict=True):
+        for port in ports:
+            if len(port.shape) != 4 or not port.dtype.startswith("float"):
+                raise BuildError(
+                    f"The DLA takes only rank-4 floats, and {port.name!r} is {port.dtype} {port.shape}."
+                )
+            scale = scales.get(port.name)
+            dtype = "int8" if scale else "float16"
+            image = side == "in" and _takes_images(model, port, fp16_layers, dtype)
+            format = "dla_linear" if plain else _default(port, dtype, image)
+            if wanted := overrides.get(port.name) or overrides.get(side) or overrides.get(""):
+                format = _legal(port, wanted, dtype, image)
+            layouts[port.name] = Layout(
+                port.shape, dtype, format, scale, row_alignment=32 if soc == "xavier" else 64
+            )
+    return interface
+
+
+def _legal(port: Port, wanted: str, dtype: str, image: bool) -> str:
+    vectors = _VECTOR_FORMATS[dtype]
+    if wanted not in ("dla_linear", vectors, *(["dla_hwc4"] if image else [])):
+        raise UsageError(
+            f"{port.name!r} ({dtype} {port.shape}) cannot be {wanted}. Use dla_linear or {vectors}: chw16 is for "
+            "FP16, chw32 for INT8, and dla_hwc4 for inputs of 1, 3 or 4 channels that only convolutions read."
+        )
+    return wanted
