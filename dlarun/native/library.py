@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from dlarun.errors import BrokenInstall, DeviceError
@@ -34,8 +35,7 @@ class Library:
     def has(self, name: str) -> bool:
         return self._address_of(name) is not None
 
-    def function(self, name: str) -> Any:
-        """The unchecked function, for hot paths that test its status themselves."""
+    def _function(self, name: str) -> Any:
         if name not in self._functions:
             address = self._address_of(name)
             if address is None:
@@ -44,6 +44,17 @@ class Library:
             self._functions[name] = ctypes.CFUNCTYPE(result, *arguments)(address)
         return self._functions[name]
 
+    def bound(self, name: str, *arguments: object) -> Callable[[], int]:
+        """The unchecked function with its arguments converted once, for hot paths."""
+        result, types = self.SIGNATURES[name]
+        function = ctypes.cast(self._function(name), ctypes.CFUNCTYPE(result))
+        function.argtypes = None  # type: ignore[assignment]
+        converted = (
+            value if isinstance(value, kind) else kind(value)
+            for kind, value in zip(types, arguments, strict=True)
+        )
+        return partial(function, *converted)
+
     def error(self, call: str, status: int) -> DeviceError:
         name = self.STATUS_NAMES.get(status, "an unknown status")
         code = status if status < 16 else hex(status)
@@ -51,7 +62,7 @@ class Library:
         return DeviceError(f"{call} failed with {name} ({code}). {advice}", call, status)
 
     def call(self, name: str, *arguments: object) -> None:
-        if status := self.function(name)(*arguments):
+        if status := self._function(name)(*arguments):
             raise self.error(name, status)
 
     def create(self, name: str, *before: object, after: Sequence[object] = ()) -> int:

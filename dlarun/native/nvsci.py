@@ -129,6 +129,10 @@ class NvSci(Library):
             "JetPack 6.2 refuses ordinary fences in a process that has a CUDA context. "
             'Use fences="deterministic", or run standalone mode in a process of its own.'
         ),
+        (
+            "NvSciSyncFenceUpdateFence",
+            0x103,
+        ): "A deterministic fence counts 2^32 frames. Open the runner again.",
         ("NvSciSyncFenceWait", TIMEOUT): "The DLA task timed out; `timeout_s` sets the limit.",
     }
 

@@ -1,0 +1,214 @@
+"""What the CUDA backends share: a stream, buffers, copies, waits and graphs. Each adds only `enqueue`."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+from dlarun.errors import DeviceError, Unavailable
+from dlarun.native.cuda import Cuda
+from dlarun.runners.backend import POISON, Backend, Blocks, Slot
+from dlarun.runners.cuda_memory import SHARED_MODES, allocate, pinned_block
+from dlarun.runners.request import Request
+
+Step = Callable[[], None]
+_NON_BLOCKING_STREAM = 1
+_BLOCKING_EVENT, _UNTIMED_EVENT = 1, 2
+
+
+def checked(cuda: Cuda, name: str, *arguments: object) -> Step:
+    """One driver call with its arguments bound."""
+    function = partial(getattr(cuda.driver, name), *arguments)
+
+    def step() -> None:
+        if status := function()[0]:
+            raise cuda.error(name, status)
+
+    return step
+
+
+def in_turn(steps: Iterable[Step]) -> Step:
+    steps = tuple(steps)
+
+    def sequence() -> None:
+        for step in steps:
+            step()
+
+    return steps[0] if len(steps) == 1 else sequence
+
+
+class CudaBackend(Backend):
+    slot: "CudaSlot"
+
+    def __init__(self, request: Request, stack: ExitStack) -> None:
+        self.request, self.stack = request, stack
+        self.memory = request.memory or "pinned"
+        self.graphs = False
+        self.addresses: dict[str, int] = {}
+        self.cuda = cuda = request.libraries.cuda()
+        cuda.retain()
+        stack.callback(cuda.release)
+        self.enter = partial(cuda.driver.cuCtxSetCurrent, cuda.context)  # a failure shows in the next call
+        self.stream = cuda.call("cuStreamCreate", _NON_BLOCKING_STREAM)
+        stack.callback(cuda.call, "cuStreamDestroy", self.stream)
+
+    @abstractmethod
+    def enqueue(self) -> None:
+        """Put one inference on the stream."""
+
+    def check(self) -> None:
+        """Raise the fault of a task that has ended, where CUDA may not have shown it."""
+
+    def bind_buffers(self) -> None:
+        hosts = {}
+        try:
+            for name, layout in (self.inputs | self.outputs).items():
+                buffer = allocate(self.cuda, self.stack, self.memory, layout.nbytes, self.stream)
+                hosts[name], self.addresses[name] = buffer
+        finally:
+            self.cuda.call("cuStreamSynchronize", self.stream)
+        inputs, outputs = ({name: hosts[name] for name in side} for side in (self.inputs, self.outputs))
+        self.slot = CudaSlot(self, inputs, outputs, self.memory)
+
+    def first_run(self) -> None:
+        try:
+            self.enqueue()
+        finally:
+            self.cuda.call("cuStreamSynchronize", self.stream)
+        self.check()
+
+    def unsupported_memory(self, error: DeviceError) -> Unavailable:
+        return Unavailable(f"The DLA does not take {self.memory} memory here; use the default. {error}")
+
+    @property
+    def info(self) -> dict[str, Any]:  # type: ignore[override]
+        return {"memory": self.memory, "graph": self.graphs, "fences": None}
+
+    def staging(self, names: Iterable[str]) -> Blocks:
+        layouts = self.inputs | self.outputs
+        return {name: pinned_block(self.cuda, self.stack, layouts[name].nbytes) for name in names}
+
+    def extra_slot(self) -> Slot:
+        """Only the staging is new: the stream puts frames through the device's buffers one at a time."""
+        return CudaSlot(self, self.staging(self.inputs), self.staging(self.outputs), "pinned")
+
+    def recorded(self, *steps: Step) -> Step:
+        """The steps as one launch of a CUDA graph, where this backend's work can be captured."""
+        if not self.graphs:
+            return in_turn(steps)
+        cuda = self.cuda
+        cuda.call(
+            "cuStreamBeginCapture",
+            self.stream,
+            cuda.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        )
+        try:
+            in_turn(steps)()
+        except DeviceError:  # some layers, such as those whose size depends on the data, cannot be captured
+            self.graphs = False
+        finally:
+            status, graph = cuda.driver.cuStreamEndCapture(self.stream)
+        if status:
+            self.graphs = False
+            return in_turn(steps)
+        try:
+            if not self.graphs:
+                return in_turn(steps)
+            executable = cuda.call("cuGraphInstantiate", graph, 0)
+            self.stack.callback(cuda.call, "cuGraphExecDestroy", executable)
+        finally:
+            cuda.call("cuGraphDestroy", graph)
+        return checked(cuda, "cuGraphLaunch", executable, self.stream)
+
+    @cached_property
+    def submit(self) -> Step:
+        return self.recorded(self.enqueue)
+
+
+class CudaSlot(Slot):
+    def __init__(self, backend: CudaBackend, inputs: Blocks, outputs: Blocks, memory: str) -> None:
+        self.inputs, self.outputs = inputs, outputs
+        self._backend, self._memory = backend, memory
+        cuda, stream, addresses = backend.cuda, backend.stream, backend.addresses
+        self.uploads: dict[str, Step] = {}
+        self.downloads: dict[str, Step] = {}
+        if memory not in SHARED_MODES:
+            for name, host in inputs.items():
+                copy = ("cuMemcpyHtoDAsync", addresses[name], host.address, host.nbytes, stream)
+                self.uploads[name] = checked(cuda, *copy)
+            for name, host in outputs.items():
+                copy = ("cuMemcpyDtoHAsync", host.address, addresses[name], host.nbytes, stream)
+                self.downloads[name] = checked(cuda, *copy)
+        blocking = backend.request.wait == "block"
+        event = cuda.call("cuEventCreate", _UNTIMED_EVENT | (_BLOCKING_EVENT if blocking else 0))
+        backend.stack.callback(cuda.call, "cuEventDestroy", event)
+        self._record = partial(cuda.driver.cuEventRecord, event, stream)
+        self._synchronize = partial(cuda.driver.cuEventSynchronize, event)
+        self._check = backend.check
+
+    @cached_property
+    def _launch(self) -> Step:
+        backend, uploads, downloads = self._backend, self.uploads.values(), self.downloads.values()
+        if self._memory == "pageable" or not (uploads or downloads):  # such copies cannot be captured
+            return in_turn((*uploads, backend.submit, *downloads))
+        return backend.recorded(*uploads, backend.enqueue, *downloads)
+
+    def prepare(self) -> None:
+        """Capture the graph now, and not in the first frame."""
+        _ = self._launch
+
+    def _fail(self, call: str, status: Any) -> None:
+        self._check()  # CUDA only says that the DLA failed; cuDLA says how
+        raise self._backend.cuda.error(call, status)
+
+    def copy_in(self) -> None:
+        self._copy(self.uploads.values())
+
+    def copy_out(self) -> None:
+        self._copy(self.downloads.values())
+
+    def _copy(self, copies: Iterable[Step]) -> None:
+        if self._memory not in (*SHARED_MODES, "device"):
+            in_turn(copies)()
+            self.wait()
+
+    def submit(self) -> None:
+        self._backend.submit()
+
+    def wait(self) -> None:
+        if status := self._record()[0]:
+            self._fail("cuEventRecord", status)
+        if status := self._synchronize()[0]:
+            self._fail("cuEventSynchronize", status)
+        self._check()
+
+    def start(self) -> None:
+        self._launch()
+        if status := self._record()[0]:
+            self._fail("cuEventRecord", status)
+
+    def finish(self) -> None:
+        self._backend.enter()
+        if status := self._synchronize()[0]:
+            self._fail("cuEventSynchronize", status)
+        self._check()
+
+    def run(self) -> None:
+        self._launch()
+        self.wait()
+
+    def settle(self) -> bool:
+        self._backend.enter()
+        self._backend.cuda.driver.cuStreamSynchronize(self._backend.stream)
+        return True
+
+    def poison(self) -> None:
+        backend = self._backend
+        for name, host in self.outputs.items():
+            host.array.fill(POISON)
+            if name in self.downloads:
+                backend.cuda.call(
+                    "cuMemsetD8Async", backend.addresses[name], POISON, host.nbytes, backend.stream
+                )
+        self.wait()

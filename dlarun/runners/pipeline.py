@@ -1,0 +1,244 @@
+"""The one runner behind every backend: pack, copy, submit, wait, copy, unpack."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dlarun.errors import DeviceError, UsageError
+from dlarun.ports import Array, Port
+from dlarun.runners.backend import Backend, Slot
+from dlarun.runners.checks import OnDevice
+from dlarun.runners.lane import Lane
+from dlarun.runners.runner import Feeds, Outputs, Runner, Stage
+
+if TYPE_CHECKING:
+    from dlarun.runners.device_path import DevicePath
+    from dlarun.runners.direct_outputs import DirectOutputs
+
+T = TypeVar("T")
+_THREAD_WORTHY_BYTES = 256 << 10  # less unpacking than this is quicker than a hand-over between threads
+
+
+class _Life:
+    """Everything that closing touches. It stands apart so that a runner which is dropped still closes."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.lock = threading.Lock()
+        self.stack = backend.stack
+        self.lanes: list[Lane] = []
+        self.lent: dict[str, dict[str, Array]] = {}
+        self.unsettled = False  # the next call must look before it uses the bound buffers
+        self.closed = False
+        self.fault: str | None = None
+
+    def require_usable(self) -> None:
+        if self.closed:
+            raise UsageError("This runner is closed. Open the model again.")
+        if self.fault:
+            raise DeviceError(f"This runner failed earlier and can only be closed: {self.fault}")
+
+    def close(self) -> None:
+        with self.lock, ExitStack() as held:
+            if self.closed:
+                return
+            self.closed = self.unsettled = True
+            self.lent.clear()
+            for lane in self.lanes:
+                held.enter_context(lane.lock)
+            if not all([lane.slot.settle() for lane in self.lanes]):
+                self.stack.pop_all()  # releasing what a running task uses could crash the process
+            try:
+                self.stack.close()
+            except DeviceError:
+                if not self.fault:  # releases repeat a fault that has been raised already
+                    raise
+
+
+class Pipeline(Runner):
+    def __init__(self, backend: Backend, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self.input_ports, self.output_ports = tuple(inputs), tuple(outputs)
+        self.layouts = MappingProxyType(backend.inputs | backend.outputs)
+        self.addresses = MappingProxyType(getattr(backend, "addresses", {}))
+        self._backend, self._slot = backend, backend.slot
+        self._life = life = _Life(backend)
+        self._lock = life.lock
+        self._lane = self._new_lane(backend.slot)
+        self._spare_lanes: list[Lane] = []
+        self._warm = False
+        self._enter: Callable[[], object] = backend.enter
+        self._direct: DirectOutputs | None = None
+        if self.addresses:
+            from dlarun.runners.direct_outputs import DirectOutputs
+
+            self._direct = DirectOutputs.offered_by(backend, self.output_ports)
+        self._finalizer = weakref.finalize(self, life.close)
+
+    def _new_lane(self, slot: Slot) -> Lane:
+        lane = Lane(slot, self.input_ports, self.output_ports, self.layouts)
+        self._life.lanes.append(lane)
+        return lane
+
+    def _settle(self) -> None:
+        self._life.require_usable()
+        if not self._slot.settle():
+            self._life.fault = "an interrupted task never finished."
+            self._life.require_usable()
+        self._life.unsettled = bool(self._life.fault)  # a frame in flight may have failed meanwhile
+
+    def _note(self, error: BaseException) -> None:
+        """A device's error ends the runner. Anything else, such as Ctrl-C, may have left work in flight."""
+        if isinstance(error, DeviceError) and not self._life.fault:
+            self._life.fault = str(error)
+        self._life.unsettled = True
+
+    def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
+        with self._lock:
+            try:
+                if self._life.unsettled:
+                    self._settle()
+                self._enter()
+                return work(*arguments)
+            except BaseException as error:
+                self._note(error)
+                raise
+
+    def _lent(self, side: str) -> Mapping[str, Array]:
+        lent = self._life.lent
+        if side not in lent:
+            with self._lock:
+                self._life.require_usable()
+                if side not in lent:
+                    blocks = getattr(self._slot, side)
+                    lent[side] = {
+                        name: block.lend((block.nbytes,), "uint8") for name, block in blocks.items()
+                    }
+        return MappingProxyType(lent[side])
+
+    @property
+    def inputs(self) -> Mapping[str, Array]:
+        return self._lent("inputs")
+
+    @property
+    def outputs(self) -> Mapping[str, Array]:
+        return self._lent("outputs")
+
+    def infer(self, feeds: Feeds, out: Outputs | None = None) -> Outputs:
+        return self._guarded(self._infer, feeds, out)
+
+    def _infer(self, feeds: Feeds, out: Outputs | None) -> Outputs:
+        lane, direct = self._lane, self._direct
+        try:
+            lane.pack(feeds)
+            if out is None:
+                out = (direct and direct.lend()) or lane.new_outputs()
+            if direct and (slot := direct.slot_of(out)):
+                slot.run()
+                return out
+            lane.check(out)
+        except OnDevice:
+            return self._device_path.infer(feeds, out)
+        lane.slot.run()
+        return lane.unpack(out)
+
+    @cached_property
+    def _device_path(self) -> "DevicePath":
+        from dlarun.runners.device_path import DevicePath
+
+        return DevicePath(self._backend, self._lane, self.input_ports, self.output_ports)
+
+    def run(self) -> None:
+        self._guarded(self._slot.execute if self.info["memory"] == "device" else self._slot.run)
+
+    def execute(self) -> None:
+        self._guarded(self._slot.execute)
+
+    def stages(self, feeds: Feeds, out: Outputs) -> list[Stage]:
+        lane, slot = self._lane, self._slot
+        self._guarded(lane.check, out)
+        steps: list[Stage] = [
+            ("pack", partial(lane.pack, feeds)),
+            ("copy_in", slot.copy_in),
+            ("submit", slot.submit),
+            ("wait", slot.wait),
+            ("copy_out", slot.copy_out),
+            ("unpack", partial(lane.unpack, out)),
+        ]
+        if self._direct and self._direct.slot_of(out):
+            steps[-1] = ("unpack", lambda: None)  # infer has the device write such arrays itself
+        return [(name, partial(self._guarded, step)) for name, step in steps]
+
+    def map(self, frames: Iterable[Feeds], depth: int = 3) -> Iterator[Outputs]:
+        from concurrent.futures import ThreadPoolExecutor
+        from itertools import cycle
+
+        from dlarun.runners.overlap import check_depth, overlap
+
+        check_depth(depth)
+        lanes = self._guarded(self._take_lanes, depth)
+        turn = cycle(lanes)
+        threaded = sum(layout.nbytes for layout in self._backend.outputs.values()) >= _THREAD_WORTHY_BYTES
+
+        def start(feeds: Feeds) -> Callable[[], Outputs]:
+            lane = next(turn)
+            try:
+                self._start(lane, feeds)
+            except OnDevice:
+                return partial(dict, self.infer(feeds))
+            return unpacker.submit(self._finish, lane).result if threaded else partial(self._finish, lane)
+
+        try:
+            with ThreadPoolExecutor(1, "dlarun-unpack") as unpacker:
+                yield from overlap(start, frames, depth)
+        finally:
+            self._spare_lanes += lanes
+
+    def _take_lanes(self, count: int) -> list[Lane]:
+        while len(self._spare_lanes) < count:
+            self._spare_lanes.append(self._new_lane(self._backend.extra_slot()))
+            if self._warm:
+                self._spare_lanes[-1].warm()
+        lanes = [self._spare_lanes.pop() for _ in range(count)]
+        for lane in lanes:
+            lane.slot.settle()  # in case its last frame was interrupted
+        return lanes
+
+    def _start(self, lane: Lane, feeds: Feeds) -> None:
+        with self._lock:
+            self._life.require_usable()
+            lane.pack(feeds)
+            self._life.unsettled = True
+            try:
+                self._enter()
+                lane.slot.start()
+            except DeviceError as error:
+                self._note(error)
+                raise
+
+    def _finish(self, lane: Lane) -> Outputs:
+        with lane.lock:
+            self._life.require_usable()
+            try:
+                lane.slot.finish()
+            except DeviceError as error:
+                self._note(error)
+                raise
+            return lane.unpack(lane.new_outputs())
+
+    def warm(self) -> None:
+        self._warm = True
+        for lane in (self._lane, *self._spare_lanes):
+            self._guarded(lane.warm)
+
+    def poison(self) -> None:
+        self._guarded(self._slot.poison)
+
+    def layer_times(self, iterations: int = 10) -> list[dict[str, Any]]:
+        return self._guarded(self._backend.layer_times, iterations)
+
+    def close(self) -> None:
+        self._finalizer.detach()
+        self._life.close()
