@@ -1,0 +1,46 @@
+# Each target makes the virtual environment first, if it has to. ARGS goes to pytest.
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+L4T := $(shell sed -n '1s/^. R\([0-9]*\) .*/\1/p' $(DLARUN_SYSROOT)/etc/nv_tegra_release 2>/dev/null)
+ifdef L4T
+# JetPack's tensorrt belongs to the system's Python, and the environment has to see it.
+PYTHON ?= /usr/bin/python3
+VENV_FLAGS := --system-site-packages
+CONSTRAINTS ?= constraints/jetpack$(if $(filter 36,$(L4T)),6,7).txt
+OFFLINE := $(if $(wildcard wheelhouse/*.whl),--no-index --find-links wheelhouse)
+endif
+PYTHON ?= python3
+INSTALL := $(BIN)/python -m pip install --quiet $(OFFLINE) $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+
+.PHONY: bench test install lint conformance wheelhouse
+
+bench: install
+	$(BIN)/pytest --benchmark-only $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "dlarun needs Python 3.10 or later, so JetPack 6 or later.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
+	$(INSTALL) 'pip>=23'
+	$(INSTALL) --editable '.[test]'
+	touch $@
+
+lint: install
+	$(INSTALL) --editable '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Checks against NVIDIA's own headers and bindings, which it downloads. Needs x86-64 and a C compiler.
+conformance: install
+	$(INSTALL) uv
+	$(BIN)/pytest tests/conformance $(ARGS)
+
+wheelhouse: install
+	$(INSTALL) uv
+	$(BIN)/python scripts/wheelhouse.py wheelhouse

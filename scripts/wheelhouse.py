@@ -1,0 +1,43 @@
+"""Gathers the aarch64 wheels that an offline Jetson needs, for JetPack 6 and 7. Runs on any machine."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BOARDS = {"jetpack6": ("3.10", 35), "jetpack7": ("3.12", 39)}  # Python, and the minor version of glibc
+BUILD_TOOLS = ["pip", "setuptools"]
+
+
+def _run(module: str, *arguments: str) -> str:
+    command = [sys.executable, "-m", module, *arguments]
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def resolve(board: str) -> list[str]:
+    """pip would judge environment markers by this machine, so uv resolves for the board."""
+    python, glibc = BOARDS[board]
+    target = [f"--python-version={python}", f"--python-platform=aarch64-manylinux_2_{glibc}"]
+    sources = ["pyproject.toml", "--extra=test", f"--constraint=constraints/{board}.txt"]
+    quiet = ["--quiet", "--no-header", "--no-annotate"]
+    return _run(
+        "uv", "pip", "compile", *sources, *target, "--only-binary=:all:", "--no-binary=dlarun", *quiet
+    ).split()
+
+
+def download(board: str, folder: Path) -> None:
+    python, glibc = BOARDS[board]
+    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, glibc + 1))]
+    target = [f"--python-version={python}", *(f"--platform={name}_aarch64" for name in platforms)]
+    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--dest={folder}"]
+    _run("pip", "download", *options, *target, *resolve(board), *BUILD_TOOLS)
+
+
+if __name__ == "__main__":
+    wheelhouse = Path(sys.argv[1]).resolve()
+    for name in BOARDS:
+        download(name, wheelhouse)
+    _run("pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={wheelhouse}", ".")
+    print(
+        f"{len(list(wheelhouse.glob('*.whl')))} wheels are in {wheelhouse}. Copy the checkout to the board."
+    )
