@@ -16,7 +16,7 @@ import pytest
 
 from dlarun.cli.compare import compare_options
 from dlarun.commands.compare import TRIALS, Comparison, Unsaved, unique_name
-from dlarun.errors import DlarunError
+from dlarun.errors import DlarunError, FileError, Unavailable
 from dlarun.pytest_plugin import PREFIX
 from dlarun.reporting.results import Row
 from dlarun.reporting.rows import UNCHECKED
@@ -64,7 +64,6 @@ def test_dla(
     if row["status"] == "skipped":
         pytest.skip(printable(f"{row['backend']}: {row['reason']}"))
     if row["status"] == "failed":
-        benchmark.skipped = True
         pytest.fail(printable(row["reason"], lines=True), pytrace=False)
     notes = ["emulated"] * row["emulated"] + [UNCHECKED] * (not row["valid"])
     # In the full name too, which is what a saved run is matched by: an emulated time is nobody's baseline.
@@ -93,9 +92,10 @@ class _Suite:
         self._sources: dict[str, StrPath] = {}
         for source in models:
             if not Path(source).exists():
-                raise DlarunError(f"There is no model {source}. Check the path.")
+                raise FileError(f"There is no model {source}. Check the path.")
             self._sources[unique_name(source, list(self._sources))] = Path(source).absolute()
-        self._errors: dict[str, str | None] = {}  # by model, once it has been tried
+        self._settings = {name: self._comparison.settings_for(path) for name, path in self._sources.items()}
+        self._errors: dict[str, DlarunError | None] = {}  # by model, once it has been tried
         self._trials: set[tuple[str, str]] = set()
 
     def row(self, model: str, study: str, backend: str, variant: str) -> Row:
@@ -105,9 +105,11 @@ class _Suite:
                 comparison.add(self._sources[model], model)
                 self._errors[model] = None
             except DlarunError as error:
-                self._errors[model] = printable(error, lines=True)
-        if message := self._errors[model]:
-            pytest.fail(message, pytrace=False)
+                self._errors[model] = error
+        if isinstance(problem := self._errors[model], Unavailable):
+            pytest.skip(printable(problem))
+        elif problem:
+            pytest.fail(printable(problem, lines=True), pytrace=False)
         if (model, study) not in self._trials:
             self._trials.add((model, study))
             comparison.run(model, study)
@@ -127,11 +129,15 @@ class _Suite:
                 (model, study, entry.backend, variant)
                 for model in self._sources
                 for study in self._comparison.studies
-                for entry in TRIALS[study].lineup(self._comparison.settings)
+                for entry in TRIALS[study].lineup(self._settings[model])
                 for variant in entry.variants
             ]
-            mark = pytest.mark.benchmark(timer=_clock)
-            cases = [pytest.param(*row, id="-".join(filter(None, row)), marks=mark) for row in rows]
+            # A row that failed has no times to record.
+            marks = [
+                pytest.mark.benchmark(timer=_clock),
+                pytest.mark.filterwarnings("ignore:Benchmark fixture"),
+            ]
+            cases = [pytest.param(*row, id="-".join(filter(None, row)), marks=marks) for row in rows]
             metafunc.parametrize(_KEYS, cases)
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,7 @@ from dlarun.board.provenance import provenance
 from dlarun.board.turns import board_turn
 from dlarun.commands.build import resolve
 from dlarun.errors import BuildError, FileError, UsageError
+from dlarun.formats.sniff import sniff
 from dlarun.measure.checking import Inputs, make_cases
 from dlarun.measure.settings import NEIGHBOURS, Settings, choose
 from dlarun.measure.studies.cold_start import ColdStart
@@ -116,53 +118,42 @@ class Comparison:
         self.failures: dict[str, BuildError] = {}
         self.results = new_results(provenance(), {"studies": list(self.studies), **self.settings.to_json()})
 
+    def settings_for(self, source: StrPath) -> Settings:
+        """A bare engine may mix DLA and GPU layers, and then `fallback` is the only row that can run it."""
+        if not self.settings.backends and Path(source).suffix.lower() != ".py" and sniff(source) == "engine":
+            return replace(self.settings, backends=(FALLBACK,))
+        return self.settings
+
     def add(self, source: StrPath, name: str | None = None) -> str:
         """Build a model and its references. Returns the name that its rows will have."""
         name = name or unique_name(source, [*self.subjects, *self.failures])
         try:
-            subject = self._subject(name, source, self.settings.lineup, self._inputs, self._onnx)
+            subject = self._subject(name, source, self.settings_for(source), self._inputs, self._onnx)
         except BuildError as error:
             self.failures[name] = error
             self.results["models"].append(new_model(name))
             return name
-        bundle = subject.bundle
         self.subjects[name] = subject
-        self.results["models"].append(
-            new_model(
-                name,
-                precision=bundle.precision,
-                dla_share=bundle.dla_share,
-                split=bundle.split,
-                rest_on=("gpu" if libraries(self.settings.emulate).offers_gpu() else "cpu")
-                if bundle.split
-                else None,
-                rewrites=list(bundle.rewrites),
-                placement=list(bundle.placement),
-                timing_only=bundle.timing_only,
-                digest=bundle.manifest.get("digest"),
-            )
-        )
+        self.results["models"].append(subject.describe())
         if "concurrency" in self.studies and not self._guests:
             for device, guest in self._guest_sources.items():
-                backends = ["gpu"] if device == "gpu" else self.settings.dla_backends
-                self._guests[device] = self._subject(unique_name(guest, []), guest, backends)
+                backends = ("gpu",) if device == "gpu" else self.settings.dla_backends
+                settings = replace(self.settings, backends=backends, devices=())
+                self._guests[device] = self._subject(unique_name(guest, []), guest, settings)
         return name
 
     def _subject(
         self,
         name: str,
         source: StrPath,
-        backends: Sequence[str],
+        settings: Settings,
         inputs: Inputs | None = None,
         onnx: StrPath | None = None,
     ) -> Subject:
-        settings = self.settings
-        wanted = [backend for backend in backends if not settings.skips(backend)]
         rebuild = partial(resolve, source, onnx=onnx, **self._build_options)
-        bundle = rebuild(backends=wanted)
-        return Subject(
-            name, bundle, make_cases(bundle, inputs, settings.seed, settings.emulate), settings, rebuild
-        )
+        bundle = rebuild(backends=[backend for backend in settings.lineup if not settings.skips(backend)])
+        cases = make_cases(bundle, inputs, settings.seed, settings.emulate)
+        return Subject(name, bundle, cases, settings, rebuild)
 
     def run(self, name: str, study: str) -> None:
         """Run one trial. Its rows are kept even if it is interrupted."""

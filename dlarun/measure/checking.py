@@ -46,7 +46,7 @@ class Cases(NamedTuple):
 def make_cases(bundle: Bundle, inputs: Inputs | None = None, seed: int = 0, emulate: Any = None) -> Cases:
     """The user's inputs, else held-out calibration inputs, else synthetic ones, with their references."""
     # A bare engine's ports are known only once it is open.
-    options = {**bundle.open_options, "emulate": emulate}
+    options = {**bundle.open_options, "backend": bundle.default_backend(), "emulate": emulate}
     ports = bundle.inputs or call_in_worker(session.input_ports, os.fspath(bundle), options)
     chosen = (bundle.validation_inputs() if inputs is None else _given(inputs, ports)) or random_inputs(
         ports, RANDOM_INPUTS, seed

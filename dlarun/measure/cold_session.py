@@ -35,7 +35,7 @@ class ColdSession:
         self._source, self._options = source, options
         phases = self._phases_ns = {"interpreter": started - spawned_ns, "imports": 0, **self._runner.startup}
         phases["imports"] += imported - started
-        phases["read"] = phases.get("read", 0) + max(0, opening - sum(self._runner.startup.values()))
+        phases["buffers"] += opening - sum(self._runner.startup.values())  # the last steps of opening
         self._total_ns = imported - spawned_ns + opening
 
     def first_result(self, feeds: Arrays) -> tuple[Arrays, dict[str, Any]]:

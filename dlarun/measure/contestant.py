@@ -61,6 +61,7 @@ class Contestant:
         self.judgement: Judgement | None = None
         self.dla_outputs: list[Arrays] = []  # for the check between backends
         self.frame_s = 0.0
+        self.environment: dict[str, str] = {}
         self.worker: Worker | None = None
         self.modules: list[str] = []  # what its last worker imported
         self._accepted: list[Arrays] = []
@@ -85,7 +86,7 @@ class Contestant:
     def spawn(self) -> Worker:
         """The worker of this round, started if it is not waiting already."""
         if self.worker is None:
-            self.worker = Worker()
+            self.worker = Worker(self.environment)
             if affinity := self.subject.settings.affinity:
                 os.sched_setaffinity(self.worker.pid, affinity)
         return self.worker

@@ -1,4 +1,4 @@
-"""Drops a file from the page cache, without root, so that the next read comes from storage."""
+"""Moves a file into and out of the page cache, without root."""
 
 import ctypes
 import mmap
@@ -16,6 +16,12 @@ def cached_share(path: Path) -> float:
         if ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(mapping)), pages):
             return 1.0
     return sum(page & 1 for page in pages.raw) / len(pages)
+
+
+def load(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        while file.read(1 << 20):
+            pass
 
 
 def evict(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import dlarun
-from dlarun.measure.timing import Block, sleep_until, time_arrivals, time_calls, time_stages
+from dlarun.measure.timing import Block, Call, sleep_until, time_arrivals, time_calls, time_stages
 from dlarun.ports import Array, Port
 
 Arrays = dict[str, Array]
@@ -63,7 +63,7 @@ class Session:
         """Choose the frame that is timed from now on. Returns the seconds that it takes."""
         runner = self._runner
         out = runner.infer(feeds)
-        self._calls = {
+        self._calls: dict[str, Call] = {
             "infer": partial(runner.infer, feeds, out),
             "execute": runner.execute,
             "run": runner.run,

@@ -14,6 +14,7 @@ from dlarun.measure import checking
 from dlarun.measure.checking import Cases
 from dlarun.measure.settings import Settings
 from dlarun.model.accuracy import Judgement
+from dlarun.reporting.results import Model, new_model
 
 if TYPE_CHECKING:
     from dlarun.builder.bundle import Bundle
@@ -37,6 +38,21 @@ class Subject:
     @cached_property
     def dla_cases(self) -> Cases:
         return checking.dla_cases(self.bundle, self.cases)
+
+    def describe(self) -> Model:
+        bundle = self.bundle
+        on_gpu = bundle.split and libraries(self.settings.emulate).offers_gpu()
+        return new_model(
+            self.name,
+            precision=bundle.precision,
+            dla_share=bundle.dla_share,
+            split=bundle.split,
+            rest_on="gpu" if on_gpu else "cpu" if bundle.split else None,
+            rewrites=bundle.rewrites,
+            placement=bundle.placement,
+            timing_only=bundle.timing_only,
+            digest=bundle.manifest.get("digest"),
+        )
 
     def open_options(self, **options: Any) -> dict[str, Any]:
         """Keywords for `dlarun.open`: the same for every backend, but for those given."""

@@ -171,7 +171,9 @@ class Trial:
             batch=shape[0] if len(shape) > 1 else 1,
             memory=setup.get("memory"),
             wait=setup.get("wait"),
-            metrics={key: setup[key] for key in ("graph", "fences") if setup.get(key) is not None},
+            metrics={
+                key: setup[key] for key in ("graph", "fences", "remainder") if setup.get(key) is not None
+            },
         )
 
 

@@ -68,7 +68,7 @@ def requests(monkeypatch, emulator):
     """Workers become threads. Gives the list of (method, worker, arguments) that they are asked for."""
     log = []
     for module in (contestant, neighbours):
-        monkeypatch.setattr(module, "Worker", lambda: ThreadWorker(log))
+        monkeypatch.setattr(module, "Worker", lambda *environment: ThreadWorker(log))
     monkeypatch.setattr(sensors, "_other_jobs", lambda snapshots: ())  # a busy test machine is no finding
     return log
 

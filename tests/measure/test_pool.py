@@ -108,12 +108,12 @@ def test_frames_before_a_failure_of_the_source_are_delivered(pool, frames):
 
 
 def test_a_faulted_device_raises_to_the_caller_and_retires(bundle, frames, emulator):
-    emulator("fault=task,fault_on=hybrid")
-    with dlarun.Pool(bundle, ["gpu", "dla0"], backend="hybrid") as pool:
+    emulator("fault=task,fault_on=standalone")
+    with dlarun.Pool(bundle, ["gpu", "dla0"], backend="standalone") as pool:
         with pytest.raises(dlarun.DeviceError, match="dla0"):
             list(pool.map(frames * 20))
         assert len(list(pool.map(frames))) == 12
-    with dlarun.Pool(bundle, ["dla1"], backend="hybrid") as pool:
+    with dlarun.Pool(bundle, ["dla1"], backend="standalone") as pool:
         for feeds in frames:  # with nobody left, frames fail and never hang
             with pytest.raises(dlarun.DeviceError, match="dla1"):
                 pool.infer(feeds)

@@ -29,6 +29,8 @@ def study(model, tmp_path):
 def test_memory_has_a_row_for_each_mode(study, backend):
     rows = study("memory", backends=backend)
     assert tuple(rows) == MEMORY_MODES[backend]
+    if backend == "hybrid":
+        assert rows.pop("managed")["status"] == "skipped"
     for mode, row in rows.items():
         assert (row["memory"], row["valid"]) == (mode, True)
         assert row["samples_ns"].keys() == {"infer", "execute", "run"} and "wait" in row["stages_us"]

@@ -4,21 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter_ns
+from typing import Any
 
 import numpy as np
 
 from dlarun.board.libraries import libraries
-from dlarun.errors import Unavailable
+from dlarun.errors import DlarunError, Unavailable
 from dlarun.measure.cold_session import ColdSession
 from dlarun.measure.contestant import Contestant, Entry, Round
-from dlarun.measure.page_cache import evict
+from dlarun.measure.page_cache import evict, load
 from dlarun.measure.settings import Settings
+from dlarun.measure.subject import Subject
 from dlarun.measure.timing import Block
 from dlarun.measure.trial import Trial
+from dlarun.native.tensorrt import version
 from dlarun.reporting.results import Row
 
 CACHED, EVICTED = "cached", "evicted"
-# Each lever is on by default. The value says whether a Jetson has it: its TensorRT has no runtime cache.
+# Each is on by default, and gets a row without it. The value says whether a Jetson has it.
 LEVERS = {"prefetch": True, "lazy_loading": True, "runtime_cache": False, "tactic_sources": True}
 
 
@@ -40,24 +43,34 @@ class ColdStart(Trial):
         return entries
 
     def admit(self, contestant: Contestant) -> None:
-        lever, backend = _lever(contestant.variants[0]), contestant.backend
-        if contestant.variants == (CACHED,):  # as on a user's second run, caches on disk are full
+        lever = _lever(contestant.variants[0])
+        if contestant.variants == (CACHED,):  # as on a user's second run, the caches on disk are full
             contestant.open()
             contestant.close()
-        elif lever and backend == "standalone":
-            raise Unavailable("standalone starts no CUDA and no TensorRT, which is its own lever.")
-        elif lever in ("runtime_cache", "tactic_sources") and backend == "hybrid":
-            raise Unavailable("hybrid does not use the TensorRT runtime.")
-        elif lever == "runtime_cache":
-            tensorrt = libraries(self.settings.emulate).tensorrt("gpu" if backend == "gpu" else "dla")
-            if tensorrt.__name__ != "tensorrt_rtx":
-                raise Unavailable("Only TensorRT-RTX has a runtime cache.")
+        elif lever and contestant.backend == "standalone":
+            raise Unavailable("standalone starts neither CUDA nor TensorRT, which is its own lever.")
+        elif lever == "lazy_loading":  # the variable outranks the option, and this process may have it
+            contestant.environment = {"CUDA_MODULE_LOADING": "EAGER"}
+        elif lever == "runtime_cache" and not hasattr(self._tensorrt(contestant), "IRuntimeCache"):
+            raise Unavailable("Only TensorRT-RTX has a runtime cache.")
         elif lever == "tactic_sources":
-            tensorrt = libraries(self.settings.emulate).tensorrt("gpu" if backend == "gpu" else "dla")
-            if not tensorrt.__version__.startswith("8."):
+            if version(self._tensorrt(contestant))[0] != 8:
                 raise Unavailable("Only TensorRT 8 loads cuDNN and cuBLAS for its tactic sources.")
-            bundle = self.subject.rebuild(backends=[backend], tactic_sources="default")
-            contestant.subject = dataclasses.replace(self.subject, bundle=bundle)
+            contestant.subject = self._without_tactic_sources(contestant.backend)
+
+    def _tensorrt(self, contestant: Contestant) -> Any:
+        if contestant.backend == "hybrid":
+            raise Unavailable("hybrid does not use the TensorRT runtime.")
+        return libraries(self.settings.emulate).tensorrt("gpu" if contestant.backend == "gpu" else "dla")
+
+    def _without_tactic_sources(self, backend: str) -> Subject:
+        if self.subject.bundle.manifest.get("options", {}).get("tactic_sources") == "none":
+            raise Unavailable("This model was built without them already.")
+        try:
+            bundle = self.subject.rebuild(backends=[backend], tactic_sources="none")
+        except DlarunError as error:
+            raise Unavailable(f"This lever needs a second build. {error}") from error
+        return dataclasses.replace(self.subject, bundle=bundle)
 
     def run_round(self, order: list[Contestant]) -> None:
         for contestant in order:
@@ -69,6 +82,8 @@ class ColdStart(Trial):
         artifact = contestant.subject.bundle.artifact(contestant.backend)
         if variant == EVICTED:
             evict(artifact)
+        else:  # the turn before may have evicted it, and then failed
+            load(artifact)
         spawned_ns = perf_counter_ns()
         contestant.host(ColdSession, spawned_ns)
         feeds = contestant.subject.cases.inputs[0]
