@@ -117,7 +117,8 @@ def _run(model: onnx.ModelProto, wanted: Iterable[str], inputs: list[Feeds], whi
             runs.append(dict(zip(names, session.run(names, weights | given), strict=True)))
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise BuildError(
-            f"The rewrites cannot be checked, because ONNX Runtime cannot run the {which} model: {error}. {_WAY_OUT}."
+            f"The rewrites cannot be checked, because ONNX Runtime cannot run the {which} model: "
+            f"{error}. {_WAY_OUT}."
         ) from error
     return runs
 

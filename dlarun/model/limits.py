@@ -120,7 +120,10 @@ def _is_single_value(op: Op) -> bool:
     return any(is_constant(value) and math.prod(op.input_shape(i)) == 1 for i, value in enumerate(op.inputs))
 
 
-# Checked first, for every layer.
+_COMPARISONS = ("Equal", "Greater", "Less")
+_CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+
+# For every layer.
 GENERAL = [
     Rule(
         NO,
@@ -149,8 +152,6 @@ GENERAL = [
     Rule(NO, "it changes the batch", lambda op, _: len({shape_of(v)[0] for v in op.tensors}) > 1),
 ]
 
-_COMPARISONS = ("Equal", "Greater", "Less")
-_CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 _FIXED = Rule(
     NO, "its weights or parameters are computed at run time", lambda op, _: not op.has_constant_arguments
 )
@@ -191,6 +192,9 @@ _RESIZE = [
     within("linear scale", lambda op: op.scales if op.sampling[0] == "linear" else (), 1, MAX_LINEAR_UPSCALE),
 ]
 _MAX_REDUCTION = [_NEWER, _FIXED, _RECENT]
+
+# How the reasons start that only follow from other layers' trouble, or that a rewrite could lift.
+SYMPTOMS = ("it has a tensor of rank", "it computes a constant", _FLAT[0].reason, _PRODUCT.reason)
 
 # Refused whatever their tensors are. These come before GENERAL, as they give the better reason.
 REFUSED: dict[str, list[Rule]] = {

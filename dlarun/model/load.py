@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, inliner, numpy_helper
 
 from dlarun.errors import FileError, UsageError
+from dlarun.formats.files import map_file
+from dlarun.formats.sniff import KINDS, sniff
 from dlarun.model.opsets import move_opset
 from dlarun.model.protos import adopt, all_graphs, name_nodes, reads, static_shape, weightless
 from dlarun.model.shapes import infer_shapes
@@ -69,14 +71,12 @@ def _port(value: onnx.ValueInfoProto) -> Port:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    from dlarun.formats.sniff import sniff
-
     kind = sniff(path)
     if kind != "onnx":
-        raise FileError(f"{path} is not an ONNX model: its kind is '{kind}'. Give the .onnx file.")
+        raise FileError(f"{path} is {KINDS[kind]}, not an ONNX model. Give the .onnx file.")
     _require_size(path, path.stat().st_size)
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.ModelProto.FromString(map_file(path))  # type: ignore[arg-type]
     except DecodeError as error:
         raise FileError(f"{path} is damaged or cut short. Copy or export the model again.") from error
     if not model.graph.output or not model.opset_import:

@@ -105,7 +105,7 @@ def _define_newer_operators(model: onnx.ModelProto, version: int) -> bool:
             body = schema.get_context_dependent_function(node.SerializeToString(), given)  # type: ignore[attr-defined]
             function = onnx.FunctionProto.FromString(body)
         elif schema.has_function:  # type: ignore[attr-defined]
-            function = schema.function_body  # type: ignore[attr-defined]
+            function = schema.function_body
         else:
             raise _Unconvertible
         stated = {a.name for a in node.attribute}

@@ -82,7 +82,7 @@ def forecast(model: onnx.ModelProto, target: Target, refused: Collection[str] = 
     surgery = draft.operate()
     fits = judge_graph(surgery.model, target)
     survivors = {node.name for node in fits if fits[node].dla == NO}
-    fixes = {
+    fixes = surgery.removed | {
         name: "; ".join(labels)
         for name, labels in surgery.labels.items()
         if labels and name not in survivors and not _has_misfit(_heirs(surgery, name), fits)
@@ -134,7 +134,7 @@ class _Draft:
         surgery = Surgery(model, self.target, self.refused)
         if surgery.opset >= _OLDEST_WRITABLE:
             for node in reversed(list(graph)):
-                surgery.prune(node, "drop layers that no output needs")
+                surgery.discard(node, "drop layers that no output needs")
             surgery.sweep(cleanup.REWRITES, spared)
             surgery.sweep(shuffles.REWRITES, spared, backwards=True)  # whole patterns before their parts
             surgery.sweep(_MAIN, spared)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from dlarun.errors import BuildError, UsageError
+from dlarun.model.limits import SYMPTOMS
 from dlarun.model.ops import FLOATS, Op, is_constant, shape_of
 from dlarun.model.protos import reads, static_shape
 from dlarun.model.rules import LayerFit, Target, judge_graph, to_graph
@@ -75,10 +76,8 @@ def split(
 def why_not(share: float, obstacles: Iterable[LayerFit]) -> str:
     """A few sentences on a model of which too little fits."""
     counts = Counter((fit.op, fit.reason) for fit in obstacles)
-    # An operator that the DLA lacks matters more than the ranks and constants around it.
-    ranked = sorted(counts, key=lambda key: ("rank" in key[1] or "constant" in key[1], -counts[key]))
-    kinds = {op: f"{counts[op, reason]} {op} ({reason})" for op, reason in reversed(ranked)}
-    main = [kinds[op] for op in dict.fromkeys(op for op, _ in ranked)][:3]
+    ranked = sorted(counts, key=lambda key: (key[1].startswith(SYMPTOMS), -counts[key]))
+    main = [f"{counts[op, reason]} {op} ({reason})" for op, reason in ranked[:3]]
     causes = f" In the way: {'; '.join(main)}." if main else ""
     return (
         f"This model does not suit the DLA: one loadable would hold {share:.1%} of its work.{causes} "
@@ -138,9 +137,9 @@ def _extract(model: onnx.ModelProto, stages: list[str]) -> list[onnx.ModelProto 
         if not wanted[stage]:
             continue
         body = [nodes[index] for index in sorted(taken)]
-        if stage == 1 and len(body) == len(nodes) and all(value.name in seen for value in graph.input):
-            if len(wanted[1]) == len(graph.output):
-                return [None, model, None]
+        is_whole = len(body) == len(nodes) and all(value.name in seen for value in graph.input)
+        if stage == 1 and is_whole and not wanted[2]:
+            return [None, model, None]  # spares a copy of the weights
         made = {name for node in body for name in node.output}
         given = [*(value.name for value in graph.input), *makers]
         part = helper.make_model(

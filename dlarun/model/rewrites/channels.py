@@ -10,7 +10,7 @@ import onnx_ir as ir
 from dlarun.model.limits import MAX_DIMENSION
 from dlarun.model.ops import Op, is_constant, shape_of
 from dlarun.model.rewrites.ranks import BINARY, UNARY, lifted_shape
-from dlarun.model.rewrites.surgery import Rewrite, Surgery
+from dlarun.model.rewrites.surgery import Rewrite, Surgery, attributes_of
 from dlarun.ports import Array
 
 _LONGEST_ACTIVATION = 8  # layers
@@ -87,7 +87,7 @@ def _narrow_copy(surgery: Surgery, chain: list[Op], part: range, role: str) -> i
     for op in chain:
         inputs = [narrow(op, index, value) for index, value in enumerate(op.inputs)]
         shape = (op.result[0], len(part), *op.result[2:])
-        copies[op.outputs[0]] = surgery.add(op.type, inputs, shape, role, like=op, **op.node.attributes)
+        copies[op.outputs[0]] = surgery.add(op.type, inputs, shape, role, like=op, **attributes_of(op))
     return copies[chain[-1].outputs[0]]
 
 

@@ -164,11 +164,13 @@ def _is_simpler(op: Op) -> bool:
 def _pool_tiles(surgery: Surgery, op: Op) -> bool:
     """Tiles whose size is a large prime: give each an axis of its own, and reduce over all of that."""
     (batch, channels, rows, columns), (high, wide) = op.result, op.window
-    is_tiled = op.shape[2:] == (rows * high.kernel, columns * wide.kernel)
-    if not is_tiled or any(a.before or a.after or a.stride != a.kernel for a in op.window):
+    if any(op.overhang) or any(a.before or a.after or a.stride != a.kernel for a in op.window):
         return False
     x, is_max = op.operands[0], op.type == "MaxPool"
-    x = surgery.view(x, (batch, channels * rows, high.kernel, op.shape[3]))
+    covered = (batch, channels, rows * high.kernel, columns * wide.kernel)
+    if covered != op.shape:
+        x = surgery.add("Slice", [x, np.zeros(4, np.int64), np.array(covered, np.int64)], covered, "crop")
+    x = surgery.view(x, (batch, channels * rows, high.kernel, covered[3]))
     x = _emit(surgery, x, [_plan_whole(high.kernel), _plan_whole(1)], is_max, high.kernel)
     x = surgery.view(x, (batch, channels * rows, columns, wide.kernel))
     x = _emit(surgery, x, [_plan_whole(1), _plan_whole(wide.kernel)], is_max, wide.kernel)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from dlarun.model.ops import RESHAPES, Axis, Op, Shape, is_constant, shape_of
-from dlarun.model.rewrites.surgery import Rewrite, Surgery, window_attributes
+from dlarun.model.rewrites.surgery import Rewrite, Surgery, attributes_of, window_attributes
 from dlarun.ports import Array
 
 UNARY = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "Abs", "Clip", "HardSwish", "HardSigmoid", "Neg")
@@ -41,7 +41,7 @@ def lift_pointwise(surgery: Surgery, op: Op) -> bool:
         return op.constant(index).reshape(wanted) if is_constant(value) else surgery.view(value, wanted)
 
     inputs = [lift(index, value) for index, value in enumerate(op.inputs)]
-    return surgery.replace(op.outputs[0], surgery.add(op.type, inputs, shape, **op.node.attributes))
+    return surgery.replace(op.outputs[0], surgery.add(op.type, inputs, shape, **attributes_of(op)))
 
 
 def lift_layer(surgery: Surgery, op: Op) -> bool:
@@ -50,7 +50,7 @@ def lift_layer(surgery: Surgery, op: Op) -> bool:
         return False
     if not op.has_constant_arguments and not (op.type == "Concat" and len(op.operands) == len(op.inputs)):
         return False
-    attributes: dict[str, object] = dict(op.node.attributes)
+    attributes = attributes_of(op)
     inputs: list[ir.Value | Array | None] = list(op.inputs)
     if op.type in ("Concat", "Softmax"):
         axis = op.axis(-1)
@@ -80,7 +80,7 @@ def reshape_at_the_edges(surgery: Surgery) -> None:
         is_free = source.producer() is not None and not source.is_graph_output()
         if node and source is not output and is_free and len(shape_of(source)) == 4:
             graph.outputs[index] = source
-            surgery.prune(node, EDGES)
+            surgery.discard(node, _EDGES)
     for value in graph.inputs:
         readers = [Op(node, surgery.opset) for node in value.consumers()]
         shapes = {op.result if op.type in RESHAPES and op.node.graph is graph else () for op in readers}
@@ -88,10 +88,10 @@ def reshape_at_the_edges(surgery: Surgery) -> None:
             value.shape = ir.Shape(shape)
             for op in readers:
                 surgery.bypass(op.outputs[0], value)
-                surgery.prune(op.node, EDGES)
+                surgery.discard(op.node, _EDGES)
 
 
-EDGES = "leave reshapes of inputs and outputs to the runner"
+_EDGES = "leave reshapes of inputs and outputs to the runner"
 _LABEL = "raise tensors to rank 4"
 REWRITES = [
     Rewrite(_LABEL, (*UNARY, *BINARY), lift_pointwise),

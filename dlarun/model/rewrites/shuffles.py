@@ -110,8 +110,8 @@ def _merge_into(surgery: Surgery, conv: Op, x: ir.Value, picks: Array) -> bool:
     if conv.type != "Conv" or not conv.has_constant_arguments or conv.attribute("group", 1) != 1:
         return False
     axes = [
-        Axis(*(n * size for n in axis[:4]), axis.dilation)
-        for axis, size in zip(conv.window, picks.shape[2:], strict=True)
+        Axis(a.kernel * size, a.stride * size, a.before * size, a.after * size, a.dilation)
+        for a, size in zip(conv.window, picks.shape[2:], strict=True)
     ]
     fits = all(a.kernel <= MAX_KERNEL and a.stride <= MAX_CONV_STRIDE and a.dilation == 1 for a in axes)
     if not fits or picks[0].size > len(picks):

@@ -43,6 +43,7 @@ class Surgery:
         self.folded_bytes = 0
         # All by the name of a layer of the original model.
         self.labels: dict[str, list[str]] = defaultdict(list)  # what was done to it
+        self.removed: dict[str, str] = {}  # the rewrite that made it needless
         self.heirs: dict[str, list[ir.Node]] = defaultdict(list)  # the nodes that took over its work
         self.served: set[str] = set()  # those that were changed only for the DLA's sake
         self._refused = refused
@@ -78,6 +79,12 @@ class Surgery:
             self.served.add(self._origin)
         self.prune(node, rewrite.label)
 
+    def discard(self, node: ir.Node, label: str) -> None:
+        """Prune a node outside a sweep, and count that as a rewrite."""
+        self.prune(node, label)
+        if node.graph is None and node not in self._made and node.op_type != "Constant":
+            self.labels[self._origins[node]].append(label)
+
     def is_refused(self, op: Op) -> bool:
         by_builder = op.node.name in self._refused and op.node not in self._made
         return by_builder or judge_op(op, self.target)[0] == NO
@@ -91,7 +98,7 @@ class Surgery:
                 continue
             pending += [p for v in node.inputs if v is not None and (p := v.producer()) is not None]
             if label and node not in self._made and node.op_type != "Constant":
-                self.labels.setdefault(self._origins[node], [label])
+                self.removed[self._origins[node]] = label
             self.graph.remove(node, safe=True)
 
     # Reading
@@ -124,7 +131,7 @@ class Surgery:
                 content.astype(np.float32, copy=False) if content.dtype.kind == "f" else content
             )
         name = name or f"{self._op.node.name}/dla_constant"
-        shape = ir.Shape(content.shape.dims)
+        shape = ir.Shape(content.shape.numpy())
         return ir.Value(name=name, type=ir.TensorType(content.dtype), shape=shape, const_value=content)
 
     def add(
@@ -169,7 +176,7 @@ class Surgery:
     def scale(
         self, x: ir.Value, gain: Array | float, shift: Array | float = 0, role: str = "scale"
     ) -> ir.Value:
-        """`gain * x + shift`, by channel. A batch norm is the one operator that is a single such DLA layer."""
+        """`gain * x + shift`, by channel. Only a batch norm says that in one DLA layer."""
         ones = np.ones(shape_of(x)[1])
         return self.add(
             "BatchNormalization", [x, gain * ones, shift * ones, 0 * ones, ones], None, role, epsilon=0.0
@@ -186,7 +193,7 @@ class Surgery:
         """Without `axes`, the stride is 1 and there is no padding. The weights' shape gives the groups."""
         axes = axes or [Axis(kernel) for kernel in weights.shape[2:]]
         shape = slid_shape(shape_of(x), axes, len(weights))
-        inputs = [x, weights] if bias is None else [x, weights, bias]
+        inputs: list[ir.Value | Array] = [x, weights] if bias is None else [x, weights, bias]
         group = shape_of(x)[1] // weights.shape[1]
         return self.add("Conv", inputs, shape, role, group=group, **window_attributes(axes))
 
@@ -222,6 +229,10 @@ def slid_shape(shape: Shape, axes: Sequence[Axis], channels: int | None = None) 
         for size, a in zip(shape[2:], axes, strict=True)
     )
     return (shape[0], channels or shape[1], *sizes)
+
+
+def attributes_of(op: Op) -> dict[str, Any]:
+    return dict(op.node.attributes)
 
 
 def window_attributes(axes: Sequence[Axis]) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+"""The command line of `dlarun check`."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dlarun.cli.options import add_emulate, add_shape
+from dlarun.cli.outcome import Outcome
+from dlarun.reporting.text import printable, table
+
+_MAX_KINDS, _MAX_KINDS_IF_HOPELESS = 12, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an ONNX model or a recipe")
+    add("--soc", type=str.lower, choices=("orin", "xavier"), help="default: this board, or orin")
+    add("--tensorrt", metavar="RELEASE", help="such as 8.6, 10.3 or 11.4 (default: this board's, or 10.3)")
+    add("--precision", type=str.lower, choices=("fp16", "int8"), help="default: fp16, or int8 for Q/DQ")
+    add("--offline", action="store_true", help="on a Jetson, go by the rules and leave the builder out")
+    add("--all", action="store_true", help="list every layer, not one line for each kind of problem")
+    add_shape(add)
+    add_emulate(add)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    from dlarun.commands.check import check
+
+    options = ("soc", "tensorrt", "precision", "shapes", "emulate", "offline")
+    found = check(args.model, **{name: getattr(args, name) for name in options})
+    text = "" if getattr(args, "json", False) else _render(found, args.all)
+    return Outcome(found, text, ok=found["resident_after_rewrites"])
+
+
+def _render(found: Mapping[str, Any], everything: bool) -> str:
+    target, layers, after = found["target"], found["layers"], found["after_rewrites"]
+    judge = (
+        "this board's builder"
+        if found["judged_by"] == "builder"
+        else "offline rules; a board's builder decides"
+    )
+    counts = ", ".join(f"{sum(x['dla'] == word for x in layers)} {word}" for word in ("yes", "maybe", "no"))
+    machine = f"{target['soc'].title()}, TensorRT {target['tensorrt']}, {target['precision'].upper()}"
+    limit = _MAX_KINDS if found["worthwhile"] else _MAX_KINDS_IF_HOPELESS
+    blocks = [
+        f"{printable(found['model'])} on {machine} ({judge})\nLayers: {counts}",
+        _layer_table(layers, None if everything else limit),
+    ]
+    summary = [("As exported:", _placement(found))]
+    if found["rewrites"] and found["worthwhile"]:
+        summary += [("" if i else "Rewrites:", text) for i, text in enumerate(found["rewrites"])]
+        summary.append(("After rewrites:", _placement(after)))
+    blocks += [table(summary), printable("\n".join([found["verdict"], *found["notes"]]), lines=True)]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _placement(found: Mapping[str, Any]) -> str:
+    from dlarun.commands.check import percent
+
+    count = found["subgraphs"]
+    return f"{count} DLA subgraph{'s' * (count != 1)} with {percent(found['dla_share'])} of the multiply-adds"
+
+
+def _layer_table(layers: Sequence[Mapping[str, Any]], limit: int | None) -> str:
+    """Every layer, or `limit` lines of one problem each. Causes come before their symptoms."""
+    from dlarun.model.limits import SYMPTOMS
+
+    everything = limit is None
+    kinds: dict[object, list[Mapping[str, Any]]] = {}
+    for index, layer in enumerate(layers):
+        if everything or layer["dla"] != "yes":
+            # Shape arithmetic comes as dozens of operators with one cause and one cure.
+            op = None if layer["rewrite"] == "fold constants" else layer["op"]
+            kinds.setdefault(index if everything else (op, layer["reason"], layer["rewrite"]), []).append(
+                layer
+            )
+    groups = list(kinds.values())
+    if not everything:
+        groups.sort(key=lambda group: (group[0]["dla"] != "no", group[0]["reason"].startswith(SYMPTOMS)))
+    shown = groups[:limit]
+    rows = [
+        (
+            first["name"] + (f" and {len(rest)} more" if rest else ""),
+            first["op"] + (", ..." if any(other["op"] != first["op"] for other in rest) else ""),
+            first["dla"],
+            first["reason"],
+            first["rewrite"],
+        )
+        for first, *rest in shown
+    ]
+    hidden = sum(map(len, groups[len(shown) :]))
+    text = table(rows, ("Layer", "Operator", "DLA", "Why", "Rewrite")) if rows else ""
+    return f"{text}\n... and {hidden} more layers; --all lists them." if hidden else text

@@ -1,0 +1,130 @@
+import importlib
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+
+import dlarun
+from dlarun.board.identity import Board
+from dlarun.cli.main import main
+from dlarun.model.nets import resnet50, stack
+from dlarun.model.qdq import to_qdq
+from tests.model.graphs import one
+
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model):
+        onnx.save(model, tmp_path / "model.onnx")
+        return str(tmp_path / "model.onnx")
+
+    return save
+
+
+def head(net, x):
+    return net.op(
+        "Softmax", net.linear(net.op("Flatten", net.op("GlobalAveragePool", net.conv(x, 64, 3))), 5)
+    )
+
+
+@pytest.mark.parametrize("name", ["eyeseg", "roi"])
+def test_models_that_a_real_orin_compiled_are_resident(samples, name):
+    found = dlarun.check(samples / "trt-loadables" / f"hmdcam-{name}-2025-06.onnx")
+    assert found["resident"]
+    assert found["resident_after_rewrites"]
+    assert (found["subgraphs"], found["dla_share"]) == (1, 1)
+
+
+def test_resnet50_is_blamed_as_on_a_real_orin(saved, capfd):
+    assert main(["check", saved(resnet50()), "--json"]) == 0
+    found = json.loads(capfd.readouterr().out)
+    blamed = [layer for layer in found["layers"] if layer["dla"] != "yes"]
+    assert [layer["op"] for layer in blamed] == ["GlobalAveragePool", "Flatten", "Gemm"]
+    assert all(layer["dla"] == "no" and layer["reason"] and layer["rewrite"] for layer in blamed)
+    assert (found["resident"], found["resident_after_rewrites"], found["subgraphs"]) == (False, True, 1)
+    assert sum(layer["macs"] for layer in found["layers"]) == pytest.approx(4.09e9, rel=0.001)
+    assert 0.999 < found["dla_share"] < found["after_rewrites"]["dla_share"] == 1
+
+
+@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
+def test_the_classic_networks_fit_an_orin_after_rewrites(path):
+    found = dlarun.check(path)
+    assert (found["resident"], found["resident_after_rewrites"]) == (False, True)
+    assert all(layer["rewrite"] for layer in found["layers"] if layer["dla"] == "no")
+
+
+def test_xavier_has_no_softmax(saved, capfd):
+    path = saved(one(head))
+    assert main(["check", path]) == 0
+    assert main(["check", path, "--soc", "Xavier"]) == 1
+    text = capfd.readouterr().out
+    assert "Xavier, TensorRT 8.5" in text
+    assert "splits this model" in text
+
+
+def test_a_transformer_gets_a_short_answer(saved, capfd):
+    def build(net, x):
+        for _ in range(12):
+            y = net.op("LayerNormalization", x, net.weights([16], 1))
+            q, k, v = (net.op("MatMul", y, net.weights((16, 16), 0.2)) for _ in range(3))
+            scores = net.op("Softmax", net.op("MatMul", q, net.op("Transpose", k, perm=[0, 2, 1])))
+            x = net.op("Add", x, net.op("MatMul", scores, v))
+        return x
+
+    assert main(["check", saved(one(build, (1, 10, 16)))]) == 1
+    text = capfd.readouterr().out
+    assert len(text.splitlines()) < 20
+    assert "does not suit the DLA" in text
+    assert "24 MatMul (the DLA does not multiply two activations); 12 LayerNormalization" in text
+
+
+def test_subgraphs_are_counted(saved):
+    def build(net, x):
+        for _ in range(17):
+            x = net.op("Erf", net.conv(x, 8))
+        return x
+
+    found = dlarun.check(saved(one(build)))
+    assert (found["subgraphs"], found["dla_share"], found["loadable_share"]) == (17, 1, 1 / 17)
+    assert "16 subgraphs" in found["notes"][0]
+
+
+def test_a_qdq_model_is_judged_without_its_quantizers(saved):
+    model = stack(16)
+    scales = {name: 0.05 for node in model.graph.node for name in (node.input[0], node.output[0])}
+    found = dlarun.check(saved(to_qdq(model, scales)))
+    assert found["resident"]
+    assert found["target"]["precision"] == "int8"
+
+
+def test_names_stay_text_and_all_lists_every_layer(saved, capfd):
+    model = one(head)
+    model.graph.node[0].name = "\x1b[2Jconv"
+    main(["check", saved(model), "--all"])
+    text = capfd.readouterr().out
+    assert "\x1b" not in text
+    assert r"\x1b[2Jconv" in text
+
+
+@pytest.mark.parametrize("arguments", [["--tensorrt", "ten"], ["--tensorrt", "7.1"], ["--shape", "1x2"]])
+def test_bad_usage(saved, arguments):
+    assert main(["check", saved(stack(16)), *arguments]) == 2
+
+
+def test_a_release_without_dla_is_noted(saved):
+    assert "no DLA" in dlarun.check(saved(stack(16)), tensorrt="10.16.2")["notes"][0]
+
+
+def test_on_a_board_the_builder_wins_both_ways(saved, monkeypatch):
+    command = importlib.import_module("dlarun.commands.check")
+    monkeypatch.setattr(command, "identify", lambda: Board(jetson=True))
+    monkeypatch.setattr("dlarun.builder.probing.builder_answer", lambda *_: {"relu": "out of luck"})
+    path = saved(one(lambda net, x: net.op("Relu", net.op("Erf", net.conv(x, 4)))))
+    found = dlarun.check(path)
+    assert [layer["dla"] for layer in found["layers"]] == ["yes", "yes", "no"]
+    assert "out of luck" in found["layers"][2]["reason"]
+    assert found["judged_by"] == "builder"
+    assert [layer["dla"] for layer in dlarun.check(path, offline=True)["layers"]] == ["yes", "no", "yes"]
