@@ -38,10 +38,9 @@ class Libraries:
         self.emulator: Machine | None = None
         self._gpu_problem = ""
         if emulator_settings is not None:
-            from dlarun.emulator.machine import Machine
-            from dlarun.emulator.settings import parse
+            from dlarun.emulator import machine, settings
 
-            self.emulator = Machine(parse(emulator_settings), self._real_cuda)
+            self.emulator = machine.Machine(settings.parse(emulator_settings), self._real_cuda)
 
     @cached_property
     def _cuda_is_real(self) -> bool:
@@ -124,8 +123,8 @@ class Libraries:
         """Check `core` against the number that a library reports."""
         if count == 0:
             raise BrokenInstall(
-                f"{counted_by} reports no DLA core. JetPack 6 has DLA, and so does 7.2.2 or later, but TensorRT "
-                "10.8 to 11.3 have none; a container needs `--runtime nvidia`. Run `dlarun doctor`."
+                f"{counted_by} reports no DLA core. JetPack 6 has DLA, and so does 7.2.2 or later, but "
+                "TensorRT 10.8 to 11.3 have none; a container needs `--runtime nvidia`. Run `dlarun doctor`."
             )
         if core >= count:
             choices = " or ".join(map(str, range(count)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import re
 import sys
 from typing import Any
 
@@ -56,8 +57,8 @@ def jetpack_tensorrt() -> Any:
                 "the one from pip has no DLA."
             ) from error
         raise BrokenInstall(
-            f"JetPack's tensorrt is in {installed[0].parents[1]}, but this environment ({sys.prefix}) hides it. "
-            "Make the environment with `/usr/bin/python3 -m venv --system-site-packages`."
+            f"JetPack's tensorrt is in {installed[0].parents[1]}, but this environment ({sys.prefix}) "
+            "hides it. Make the environment with `/usr/bin/python3 -m venv --system-site-packages`."
         ) from error
 
 
@@ -78,7 +79,7 @@ def cuda_driver(board: Board) -> Any:
     shared_library("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
     major = supported.value // 1000
     fix = "Run `pip install 'cuda-bindings" + (
-        ">=12.9.11,<13'`." if major == 12 else f">={major},<{major + 1}'`."
+        ">=12.9.9,<13'`." if major == 12 else f">={major},<{major + 1}'`."
     )
     if major < 12:
         fix = "dlarun needs JetPack 6 or later." if board.jetson else "Update the driver to CUDA 12 or later."
@@ -88,7 +89,7 @@ def cuda_driver(board: Board) -> Any:
     except ImportError as error:
         raise BrokenInstall(f"cuda-python does not import: {error}. {fix}") from error
     found = getattr(bindings, "__version__", "12.6")
-    line = tuple(int(part) for part in found.split(".")[:2])
-    if line[0] > major or line < (12, 9):
+    line = tuple(map(int, re.findall(r"\d+", found)[:3]))
+    if line[0] > major or line < (12, 9, 1):  # earlier ones wait with the GIL held
         raise BrokenInstall(f"cuda-python {found} does not suit this machine's CUDA {major} driver. {fix}")
     return driver

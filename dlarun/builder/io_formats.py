@@ -78,7 +78,8 @@ def _legal(port: Port, wanted: str, dtype: str, image: bool) -> str:
     vectors = _VECTOR_FORMATS[dtype]
     if wanted not in ("dla_linear", vectors, *(["dla_hwc4"] if image else [])):
         raise UsageError(
-            f"{port.name!r} ({dtype} {port.shape}) cannot be {wanted}. Use dla_linear or {vectors}: chw16 is for "
-            "FP16, chw32 for INT8, and dla_hwc4 for inputs of 1, 3 or 4 channels that only convolutions read."
+            f"{port.name!r} ({dtype} {port.shape}) cannot be {wanted}. Use dla_linear or {vectors}: "
+            "chw16 is for FP16, chw32 for INT8, and dla_hwc4 for inputs of 1, 3 or 4 channels that only "
+            "convolutions read."
         )
     return wanted

@@ -68,7 +68,7 @@ class BuildOptions:
             }
         except (TypeError, ValueError, AttributeError) as error:
             raise UsageError(
-                "shapes is {input: dimensions}, io_formats is {tensor: format}, and cut and keep_fp16 are names."
+                "shapes is {input: dims}, io_formats is {tensor: format}; cut and keep_fp16 are names."
             ) from error
         values["precision"] = str(values.get("precision", "fp16")).lower()
         if "preprocess" in values:

@@ -45,7 +45,7 @@ class Placer:
         )
 
     def _attempts(self) -> Iterator[tuple[Partition, bool]]:
-        """First all that the builder has not refused, then plainer formats, then only what the rules allow."""
+        """All that the builder has not refused; then in plainer formats; then only what the rules allow."""
         for builder_decides in (True, False):
             for plain in (False, True):
                 for _ in range(_MOST_REFUSALS):

@@ -59,7 +59,8 @@ def prepare(
     if calibration is not None and options.precision != "int8":
         raise UsageError("Calibration is for INT8. Add --precision int8, or leave it out.")
     reference, plain, own_scales = _load(path, options)
-    model, applied, failure = plain, [], None
+    model, failure = plain, None
+    applied: list[str] = []
     if target and options.rewrite:
         try:
             with progress("Rewriting for the DLA"):

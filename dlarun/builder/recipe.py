@@ -1,4 +1,4 @@
-"""The one recipe behind every artifact, for TensorRT 8.6, 10, 11 and RTX. It probes for names, not versions."""
+"""The one recipe behind every artifact, for TensorRT 8.6, 10, 11 and RTX. It probes for names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress

@@ -130,7 +130,7 @@ def _backends(names: Iterable[str] | None) -> list[str]:
 
 def _inherited(bundle: Bundle, options: Mapping[str, Any], calibration: Any) -> dict[str, Any]:
     """A bundle's own options, less those that belong to a precision or calibration that is being replaced."""
-    own = dict(bundle.manifest["options"], shapes={})
+    own: dict[str, Any] = dict(bundle.manifest["options"], shapes={})
     if options.get("precision", bundle.precision) != bundle.precision:
         own.update(keep_fp16=(), timing_only=False, io_formats={})
     return own if calibration is None else own | {"timing_only": False}

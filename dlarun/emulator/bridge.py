@@ -59,7 +59,7 @@ class Bridge:
         self._staging: list[Array] = []
         address = self._block
         for size in self._sizes:
-            self._staging.append(np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8))
+            self._staging.append(np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
             address += -(-size // 64) * 64
 
     def enqueue(self, stream: int, pointers: Sequence[int]) -> None:

@@ -174,7 +174,7 @@ class Driver:
         return b"emulated GPU".ljust(length, b"\0")
 
     @_api(returns=True, context=False)
-    def cuDeviceGetAttribute(self, attribute: CUdevice_attribute, device: int) -> int:
+    def cuDeviceGetAttribute(self, attribute: int, device: int) -> int:
         return int(attribute is CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED)
 
     @_api(returns=True, context=False)
@@ -226,7 +226,7 @@ class Driver:
         return found.pointer, found.memory.size
 
     @_api(returns=True)
-    def cuPointerGetAttribute(self, attribute: CUpointer_attribute, pointer: int) -> int:
+    def cuPointerGetAttribute(self, attribute: int, pointer: int) -> int:
         kind = self._known(pointer).kind
         if attribute is CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED:
             return kind == "managed"
@@ -293,7 +293,7 @@ class Driver:
         return self._get(stream, Stream).captured is not None
 
     @_api()
-    def cuStreamBeginCapture(self, stream: int, mode: CUstreamCaptureMode) -> None:
+    def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
         self._get(stream, Stream).captured = []
 
     @_api(returns=True)

@@ -49,7 +49,7 @@ class KeyValuePair(Structure):
 
 
 def buffer_attributes(nbytes: int, cached: bool) -> Attributes:
-    """A flat byte tensor that the CPU and the DLA share. cuDLA adds no attributes, so we ask for alignment."""
+    """A flat byte tensor that the CPU and the DLA share. cuDLA adds nothing, so we ask for alignment."""
     return {
         BUF_KEY_TYPES: c_uint32(BUF_TYPE_TENSOR),
         TENSOR_KEY_DATA_TYPE: c_uint32(DATA_TYPE_INT8),
@@ -141,7 +141,9 @@ class NvSci(Library):
         handle = self.create(f"{family}AttrListCreate", module)
         try:
             if attributes:
-                pairs = [(key, addressof(value), sizeof(value)) for key, value in attributes.items()]
+                pairs = [
+                    KeyValuePair(key, addressof(value), sizeof(value)) for key, value in attributes.items()
+                ]
                 self.call(
                     f"{family}AttrListSetAttrs", handle, (KeyValuePair * len(pairs))(*pairs), len(pairs)
                 )

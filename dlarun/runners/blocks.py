@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Block:
     def __init__(self, address: int, nbytes: int, release: Callable[[], object]) -> None:
         self.address, self.nbytes = address, nbytes
         self._release = release
-        self._memory = (ctypes.c_uint8 * nbytes).from_address(address)
+        self._memory: Any = (ctypes.c_uint8 * nbytes).from_address(address)
         self.array: Array = np.ndarray(nbytes, np.uint8, self._memory)
         # Every view of a lent array keeps that array alive, so one weak reference tracks them all.
         self.borrower: Callable[[], Array | None] = lambda: None

@@ -40,7 +40,7 @@ def check_form(port: Port, shape: tuple[int, ...], dtype: str, types: Collection
         raise UsageError(f"The {what} {port.name!r} has shape {shape}, but the model's is {port.shape}.")
     if dtype not in types:
         raise UsageError(
-            f"The {what} {port.name!r} has type {dtype}, but must be {' or '.join(types)}. Convert it with astype."
+            f"The {what} {port.name!r} has type {dtype}, but must be {' or '.join(types)}. Convert it."
         )
 
 

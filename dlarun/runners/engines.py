@@ -101,7 +101,7 @@ class EngineBackend(CudaBackend):
         clock.mark("buffers")
 
     def _create_context(self, checksum: int) -> str | None:
-        """TensorRT-RTX compiles kernels here. Returns the key to keep them under, if they are not kept yet."""
+        """TensorRT-RTX compiles kernels here. Returns their cache key, if they are not cached yet."""
         objects, missing = self._objects, None
         if self.request.runtime_cache and hasattr(self._trt, "IRuntimeCache"):
             objects["config"] = config = objects["engine"].create_runtime_config()

@@ -49,7 +49,7 @@ class _Life:
             self.lent.clear()
             for lane in self.lanes:
                 held.enter_context(lane.lock)
-            if not all([lane.slot.settle() for lane in self.lanes]):
+            if not all(lane.slot.settle() for lane in self.lanes):
                 self.stack.pop_all()  # releasing what a running task uses could crash the process
             try:
                 self.stack.close()
@@ -72,9 +72,9 @@ class Pipeline(Runner):
         self._enter: Callable[[], object] = backend.enter
         self._direct: DirectOutputs | None = None
         if self.addresses:
-            from dlarun.runners.direct_outputs import DirectOutputs
+            from dlarun.runners import direct_outputs
 
-            self._direct = DirectOutputs.offered_by(backend, self.output_ports)
+            self._direct = direct_outputs.DirectOutputs.offered_by(backend, self.output_ports)
         self._finalizer = weakref.finalize(self, life.close)
 
     def _new_lane(self, slot: Slot) -> Lane:

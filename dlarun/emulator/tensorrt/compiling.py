@@ -124,7 +124,9 @@ class Compilation:
                 _expect(equal or not self.strict, f"DLA needs equal INT8 scales around {node.name}.")
 
     def _format(self, tensor: Tensor, dtype: str, is_input: bool) -> str:
-        allowed = [f.name.lower() for f in self.trt.TensorFormat if tensor.allowed_formats >> int(f) & 1]
+        allowed: list[str] = [
+            f.name.lower() for f in self.trt.TensorFormat if tensor.allowed_formats >> int(f) & 1
+        ]
         if not self.strict:
             _expect(
                 "linear" in allowed, f"The emulator gives {tensor.name} only a linear format off the DLA."

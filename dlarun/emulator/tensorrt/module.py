@@ -27,9 +27,9 @@ def init_libnvinfer_plugins(logger: ILogger, namespace: str) -> bool:
 
 def make_module(machine: Machine) -> Any:
     trt: Any = ModuleType("tensorrt")
-    trt.__version__ = RELEASES[machine.settings.tensorrt]
+    trt.__version__ = release = RELEASES[machine.settings.tensorrt]
     trt._machine = machine
-    trt._version = tuple(map(int, trt.__version__.split(".")))
+    trt._version = tuple(map(int, release.split(".")))
     weakly_typed = trt._version[0] < 11
     vars(trt).update(
         enums_of(trt._version[0]),

@@ -47,7 +47,9 @@ class Runtime:
                 raise FileError("Magic tag does not match; the emulator executes only its own engines.")
             if read_engine(serialized_engine).version[:3] != self._trt._version:
                 raise FileError("The engine plan file is not compatible with this version of TensorRT.")
-            encoded = read_loadable(payload[1:]).blob(EMULATOR_BLOB) if payload[:1] == b"L" else payload[1:]
+            encoded = (
+                read_loadable(payload[1:]).blob(EMULATOR_BLOB) if payload[0] == ord("L") else payload[1:]
+            )
             return Engine(self, Program(encoded or b""))
         except FileError as error:
             self._logger.log(Severity.ERROR, f"Error Code 1: Serialization ({error})")
