@@ -22,6 +22,7 @@ BETWEEN_BACKENDS = {
     "fp16": Limits(0.01, 0.02, 0.2, 0.03, 0.005, 0.02, 0.001, 0, True),
     "int8": Limits(0.1, 0.15, 1, 0.2, 0.05, 0.1, 0.01, 0, False),
 }
+_MOST_BYTE_LABELS = 32
 _USE_REAL_INPUTS = "give typical inputs with --inputs"
 
 
@@ -55,11 +56,14 @@ def agree(a: Outputs, b: Outputs, precision: str) -> Judgement:
 
 
 def closeness(actual: Array, expected: Array) -> dict[str, float | None]:
-    """The worst cosine, relative error and absolute error over the inputs, which are on axis 0."""
+    """The worst cosine, relative error and absolute error over the inputs, which are on axis 0.
+
+    The first two leave out inputs whose reference is nearly empty, where they would measure only noise.
+    """
     a, e = (np.asarray(array, np.float64).reshape(len(array), -1) for array in (actual, expected))
     with np.errstate(all="ignore"):
         size = rms(e, 1)
-        live = size > 0
+        live = size > 0.1 * rms(size)
         cosines = np.mean(a * e, 1) / np.maximum(rms(a, 1) * size, 1e-300)
         figures = {
             "cosine": np.minimum(cosines[live], 1).min() if live.any() else math.nan,
@@ -85,7 +89,7 @@ def _compare(outputs: Outputs, references: Outputs, limits: Limits, must_tell: b
             whole = _gather(name, outputs, references)
             if whole.expected.size:
                 figures[name] = closeness(whole.actual, whole.expected)
-                told_apart |= _check_output(whole, limits)
+                told_apart |= _check_output(whole, np.asarray(references[0][name]).dtype, limits)
         except Wrong as fault:
             faults.append((f"output {name!r} {fault}", fault.index))
         except Unchecked as doubt:
@@ -120,7 +124,7 @@ def _gather(name: str, outputs: Outputs, references: Outputs) -> Part:
     return Part("", np.array(actual, np.float64), np.array(expected, np.float64))
 
 
-def _check_output(whole: Part, limits: Limits) -> bool:
+def _check_output(whole: Part, dtype: "np.dtype[Any]", limits: Limits) -> bool:
     """Raises unless the output is right. Returns whether it also told the inputs apart."""
     _, actual, expected = whole
     undefined = ~np.isfinite(expected)
@@ -131,7 +135,7 @@ def _check_output(whole: Part, limits: Limits) -> bool:
     actual[undefined] = expected[undefined] = 0
     doubt = Unchecked("is NaN or infinite in the reference too") if unmatched else None
     told_apart = False
-    if np.ptp(expected) and all(np.array_equal(array, np.rint(array)) for array in (expected, actual)):
+    if _are_labels(whole, dtype):
         told_apart = check_labels(by_input(actual), by_input(expected), limits)
     else:
         for part in split_parts(whole):
@@ -142,3 +146,10 @@ def _check_output(whole: Part, limits: Limits) -> bool:
     if doubt:
         raise doubt
     return told_apart
+
+
+def _are_labels(whole: Part, dtype: "np.dtype[Any]") -> bool:
+    """Integers, also when cast to float. Bytes with many levels are quantities, such as pixels."""
+    if dtype.kind == "f":
+        return bool(np.ptp(whole.expected)) and all(np.array_equal(x, np.rint(x)) for x in whole[1:])
+    return dtype.itemsize > 1 or len(np.unique(whole.expected)) <= _MOST_BYTE_LABELS

@@ -42,23 +42,28 @@ def check_part(part: Part, limits: Limits) -> bool:
     actual, expected = by_input(part.actual), by_input(part.expected)
     scores = is_scores(expected)
     resolution = limits.resolution * float(rms(expected))
+    where = f"in its {part.label} " if part.label else ""
     try:
-        _check_error(actual, expected, limits.score_error if scores else limits.error, limits.offset)
-        for axis in range(1, part.expected.ndim):
-            if part.expected.shape[axis] > 1:
-                _check_shift(part, axis, resolution)
-                # Honest errors in a mask gather where its logits are near zero, so rows are not judged apart.
-                if not (scores and is_map_side(part.expected, axis)):
-                    _check_channels(part, axis, limits, scores)
-        if not scores:
-            _check_pattern(actual, expected, resolution)
-        return _check_order(actual, expected, resolution)
+        _check_values(part, limits, scores, resolution)
     except Wrong as fault:
-        where = f"in its {part.label} " if part.label else ""
         tiny = limits.tiny_score if scores else SMALLEST_NORMAL_FP16
-        if max(np.abs(expected).max(), np.abs(actual).max() / 2) < tiny:
+        if (np.abs(actual - expected) <= tiny + limits.channel_floor * np.abs(expected) * scores).all():
             raise Unchecked(f"{where}is too small on these inputs for this precision to show") from None
         raise Wrong(f"{where}{fault}", fault.index) from None
+    return _check_order(actual, expected, resolution, where)
+
+
+def _check_values(part: Part, limits: Limits, scores: bool, resolution: float) -> None:
+    actual, expected = by_input(part.actual), by_input(part.expected)
+    _check_error(actual, expected, limits.score_error if scores else limits.error, limits.offset)
+    for axis in range(1, part.expected.ndim):
+        if part.expected.shape[axis] > 1:
+            _check_shift(part, axis, resolution)
+            # Honest errors in a mask gather where its logits are near zero, so rows are not judged apart.
+            if not (scores and is_map_side(part.expected, axis)):
+                _check_channels(part, axis, limits, scores)
+    if not scores:
+        _check_pattern(actual, expected, resolution)
 
 
 def by_input(array: Array) -> Array:
@@ -110,7 +115,9 @@ def _check_channels(part: Part, axis: int, limits: Limits, scores: bool) -> None
     difference = per_channel(part.actual - part.expected, axis)
     errors, size = rms(difference, 1), _magnitude(expected, 0.1)
     typical = size.max() if scores else rms(size)
-    floor = np.full_like(size, max(limits.channel_floor * typical, 4 * np.median(errors)))
+    floor = np.full_like(
+        size, max(limits.channel_floor * typical, 4 * np.median(errors), scores * limits.tiny_score / 4)
+    )
     inputs = len(part.expected)
     if limits.floating and not scores and expected.shape[1] >= ENOUGH_SAMPLES * inputs:
         # FP16 keeps small numbers, so a channel of small gain has small noise, unless a ReLU cut it.
@@ -135,7 +142,7 @@ def _distances(a: Array, b: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(squares, 0) / a.shape[1]))
 
 
-def _check_order(actual: Array, expected: Array, resolution: float) -> bool:
+def _check_order(actual: Array, expected: Array, resolution: float, where: str) -> bool:
     """Each output must be nearer its own input's reference than another's, and move as they move."""
     apart, moved, to = (
         _distances(expected, expected),
@@ -153,7 +160,7 @@ def _check_order(actual: Array, expected: Array, resolution: float) -> bool:
     ):
         if len(pairs := np.argwhere(wrong & decisive)):
             i, j = pairs[-1]
-            raise Wrong(f"{problem.format(i=i, j=j)}, so it is stale", i)
+            raise Wrong(f"{where}{problem.format(i=i, j=j)}, so it is stale", i)
     suspect = borrowed & (apart > max(resolution, 3 * np.median(own)))
     suspect |= (moved < apart / 20) & (apart > 2 * resolution)
     clear = (own < to) & (own < apart) & (apart > resolution) & ~stuck

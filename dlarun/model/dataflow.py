@@ -1,5 +1,6 @@
 """A model as the DLA computes it: which layers fuse, and which tensors and layers are INT8."""
 
+import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from dlarun.model.protos import Names
+from dlarun.model.shapes import infer_shapes
 from dlarun.ports import Array
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -43,7 +46,7 @@ def editable(model: onnx.ModelProto) -> ir.Model:
     """A graph to edit, with tensor types. It shares `model`'s weights and leaves `model` as it is."""
     typed = {value.name for value in (*model.graph.value_info, *model.graph.output)}
     if any(node.output[0] not in typed for node in model.graph.node):
-        model = onnx.shape_inference.infer_shapes(model)
+        model = infer_shapes(copy.deepcopy(model))
     return ir.serde.deserialize_model(model)
 
 
@@ -60,14 +63,8 @@ class Editor:
 
     def __init__(self, model: ir.Model) -> None:
         self.model, self.graph = model, model.graph
-        self._taken = set(ir.convenience.create_value_mapping(self.graph))
-        self._taken.update(node.name or "" for node in self.graph)
-
-    def unique(self, name: str) -> str:
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+        names = Names({*ir.convenience.create_value_mapping(self.graph), *(x.name or "" for x in self.graph)})
+        self.unique = names.claim
 
     def add_constant(self, name: str, array: Array) -> ir.Value:
         tensor = ir.tensor(array, name=self.unique(name))

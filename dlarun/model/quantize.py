@@ -31,6 +31,7 @@ Calibration: TypeAlias = "StrPath | Mapping[str, float] | Iterable[Any]"
 
 TIMING_ONLY_SCALE = 4 / 127
 _SYNTHETIC_INPUTS = 4
+_DERIVED = "/dla_"  # rewrites call what they make from X "X/dla_<role>"
 
 
 class Quantization(NamedTuple):
@@ -75,7 +76,7 @@ def quantize(
             given = _checked_scales(calibration, flow, source)
         else:
             given = _cached_scales(Path(calibration), flow, source)  # type: ignore[arg-type]
-        known = {**complete(source, given), **given}
+        known = _with_derived(flow, {**complete(source, given), **given})
         held = _inputs_within(ports, known)
     else:
         items = data_files(Path(calibration)) if isinstance(calibration, str | os.PathLike) else calibration
@@ -104,11 +105,12 @@ def carry_over(
     where that is safe, and otherwise runs in FP16.
     """
     flow = Dataflow(original)
-    results = {name for node in model.graph.node if node.name in fp16_layers for name in node.output}
+    kept = {*fp16_layers, *(name.partition(_DERIVED)[0] for name in fp16_layers)}
+    results = {name for node in model.graph.node if node.name in kept for name in node.output}
     names = [
         name
         for layer in flow.layers
-        if any(node.name in fp16_layers or node.outputs[0].name in results for node in layer.nodes)
+        if any(node.name in kept or node.outputs[0].name in results for node in layer.nodes)
         for name in layer.names
     ]
     completed = complete(flow, scales)
@@ -149,12 +151,12 @@ def _find_layers(flow: Dataflow, source: Dataflow, patterns: Iterable[str]) -> s
     """The names of the nodes that the patterns pick, also by the names they had before rewrites."""
     layers: dict[str, list[str]] = {}
     for layer in flow.layers:
-        for name in (*layer.names, *(name_of(value) for node in layer.nodes for value in node.outputs)):
-            layers.setdefault(name, layer.names)
+        own = {*layer.names, *(name_of(value) for node in layer.nodes for value in node.outputs)}
+        for name in own | {name.partition(_DERIVED)[0] for name in layer.names}:
+            layers.setdefault(name, []).extend(layer.names)
     for layer in source.layers:
-        survivors = [layers[name] for value in layer.outputs if (name := name_of(value)) in layers]
-        for name in layer.names if survivors else ():
-            layers.setdefault(name, survivors[0])
+        if survivors := [name for value in layer.outputs for name in layers.get(name_of(value), ())]:
+            layers.update({name: survivors for name in layer.names if name not in layers})
     kept: set[str] = set()
     for pattern in patterns:
         matches = [pattern] if pattern in layers else fnmatch.filter(layers, pattern)
@@ -164,6 +166,15 @@ def _find_layers(flow: Dataflow, source: Dataflow, patterns: Iterable[str]) -> s
             raise UsageError(f"--keep-fp16 {pattern!r} matches no layer. {hint}")
         kept.update(name for match in matches for name in layers[match])
     return kept
+
+
+def _with_derived(flow: Dataflow, scales: dict[str, float]) -> dict[str, float]:
+    """Add the tensors that rewrites made, where their role tells their range."""
+    for name in flow.activations.values():
+        origin, _, role = name.rpartition(_DERIVED)
+        if origin in scales and role.startswith(("part", "pool", "gate")):
+            scales.setdefault(name, 1 / 127 if role.startswith("gate") else scales[origin])
+    return scales
 
 
 def _checked_scales(scales: Mapping[str, Any], flow: Dataflow, source: Dataflow) -> dict[str, float]:

@@ -174,6 +174,15 @@ def test_scores_too_small_for_the_precision_are_unchecked(precision):
     assert "too small" in result.reason
 
 
+def test_a_gpu_sigmoid_that_flushes_small_scores_is_no_failure():
+    for logit in (-5, -9, -11, -13):
+        expected = detections(np.random.default_rng(0), logit=logit)
+        actual = rounded(expected, "fp16")
+        tanh = (2 * expected[:, :, 4:] - 1).astype(np.float16)
+        actual[:, :, 4:] = tanh * np.float16(0.5) + np.float16(0.5)
+        assert verdict(actual, expected, "fp16").valid is (True if logit > -10 else None)
+
+
 @both
 def test_stale_output_fails_when_inputs_change_it_by_less_than_the_error_limit(precision):
     rng = np.random.default_rng(0)
@@ -227,6 +236,16 @@ def test_single_labels(precision):
     assert verdict(expected[[0, 0, 0, 0]], expected, precision).valid is False
     assert verdict(expected[[0, 1, 2, 2]], expected, precision).valid is not True
     assert verdict(expected[[0, 0]], expected[[0, 0]], precision).valid is None
+
+
+def test_an_empty_label_map_with_a_stray_pixel_is_no_failure():
+    expected = np.zeros((INPUTS, 1, 32, 32), np.int64)
+    assert verdict(with_value(expected, 1), expected, "fp16").valid is None
+
+
+def test_pixels_may_all_be_off_by_one():
+    expected = np.random.default_rng(0).integers(0, 255, (INPUTS, 1, 3, 8, 8), np.uint8)
+    assert verdict(expected + 1, expected, "fp16").valid is True
 
 
 def test_top_k_may_come_in_another_order():
