@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llvmlite import ir
 
-from dlarun.layout import numpy_kernel
+from dlarun.layout import Layout, numpy_kernel
 from dlarun.layout.conversion import GAINS, MEANS, factors
 from dlarun.layout.cpu import compiler, emitter, loader
 from dlarun.layout.cpu.targets import ARM_BASELINE, ORIN, TARGETS, host_target
@@ -152,3 +152,13 @@ def test_older_arm_cores_get_baseline_code(monkeypatch, features, target):
     monkeypatch.setattr("os.uname", lambda: type("Name", (), {"machine": "aarch64"}))
     monkeypatch.setattr("dlarun.layout.cpu.targets._cpu_flags", lambda: set(features.split()))
     assert host_target.__wrapped__() == target
+
+
+@pytest.mark.parametrize("scale", np.geomspace(1e-6, 3, 7))
+def test_a_near_tie_alone_among_easy_values(scale):
+    """One doubtful value makes its whole vector divide, which would hide a neighbour's mistake."""
+    singles, _ = oracle.hard_values(Layout((1,), "int8", "linear", scale))
+    x = np.pad(singles[:3000, None], [(0, 0), (5, 26)])
+    layout, buffer = Layout(x.shape, "int8", "linear", scale), oracle.noise(x.size)
+    layout.packer(buffer, "float32", fast=True)(x)
+    oracle.assert_same_bytes(buffer, oracle.packed(layout, x))
