@@ -1,8 +1,8 @@
 """Describes loadables, engines and bundles. Native libraries see them only in workers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dlarun.errors import DlarunError, FileError, UsageError
 from dlarun.formats import loadable_schema as schema
@@ -13,6 +13,8 @@ from dlarun.formats.loadable import Loadable, check_structure, dotted, read_load
 from dlarun.formats.sniff import sniff
 from dlarun.formats.tensor import Tensor
 from dlarun.storage import StrPath, write_atomically
+
+T = TypeVar("T")
 
 PROFILE_ITERATIONS = 20
 WORKER_TIMEOUT_S = 300.0
@@ -148,7 +150,7 @@ def _placement(path: str, engine: Engine, request: Request) -> tuple[Any, str | 
         return None, str(error)
 
 
-def _in_worker(function: Any, *args: Any) -> Any:
+def _in_worker(function: Callable[..., T], *args: Any) -> T:
     from dlarun.measure.worker import call_in_worker
 
     return call_in_worker(function, *args, timeout_s=WORKER_TIMEOUT_S)
@@ -163,7 +165,7 @@ def _inspector_json(path: str, emulate: bool | str | None) -> str:
 def _profile(source: str, request: Request, **options: Any) -> dict[str, Any]:
     options.update(core=request.core, shapes=request.shapes, emulate=request.emulate)
     try:
-        return dict(_in_worker(_layer_times, source, options))
+        return _in_worker(_layer_times, source, options)
     except UsageError:
         raise
     except DlarunError as error:
@@ -190,6 +192,10 @@ def describe_bundle(path: str, request: Request) -> dict[str, Any]:
     for backend in bundle.backends:
         users.setdefault(bundle.artifact(backend), []).append(backend)
     artifacts, problems = [], []
+    try:
+        bundle.verify()
+    except FileError as error:
+        problems.append(str(error))
     for file, backends in users.items():
         try:
             kind = sniff(file)
@@ -197,15 +203,17 @@ def describe_bundle(path: str, request: Request) -> dict[str, Any]:
                 describe = describe_loadable if kind == "loadable" else describe_engine
                 found = describe(str(file), request._replace(profile=False))
         except FileError as error:
-            problems.append(str(error))
+            problems = problems or [str(error)]
             continue
         problems += [f"{file.name}: {problem}" for problem in found["problems"]]
-        if request.profile:
+        if request.profile and not problems:
             found["profile"] = _profile(path, request, backend=backends[0])
         artifacts.append({"kind": kind, "path": str(file), "backends": backends, **found})
     return {
         **{key: getattr(bundle, key) for key in ("name", "precision", "emulated", "split", "dla_share")},
-        **{key: list(getattr(bundle, key)) for key in ("backends", "rewrites", "placement")},
+        "backends": list(bundle.backends),
+        "rewrites": bundle.rewrites,
+        "placement": [] if problems else bundle.placement,
         "timing_only": bundle.timing_only,
         "failures": dict(bundle.failures),
         "skipped": dict(bundle.skipped),

@@ -29,7 +29,7 @@ def read_cache(path: StrPath) -> CalibrationCache:
             "`dlarun inspect` says what it is."
         )
     scales = {}
-    for number, line in enumerate(text[header.end() :].split("\n"), text.count("\n", 0, header.end()) + 1):
+    for number, line in enumerate(text[header.end() :].splitlines(), text.count("\n", 0, header.end()) + 1):
         if not line.strip():
             continue
         name, colon, bits = (part.strip() for part in line.rpartition(":"))
@@ -55,7 +55,7 @@ def format_cache(scales: Mapping[str, float], tensorrt_version: Sequence[int]) -
     number = major * (10_000 if major >= 10 else 1000) + minor * 100 + patch
     lines = [f"TRT-{number}-EntropyCalibration2"]
     for name, scale in scales.items():
-        if "\n" in name or not math.isfinite(scale):
+        if [name] != name.splitlines() or not math.isfinite(scale):
             raise UsageError(f"A calibration cache cannot hold tensor {name!r} with scale {scale}.")
         lines.append(f"{name}: {struct.pack('>f', scale).hex()}")
     return "\n".join(lines) + "\n"

@@ -1,5 +1,6 @@
 """The header of a TensorRT engine (a plan), and the loadables inside one."""
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,7 @@ _HEADER = struct.Struct("<4s4xQQ4s4s")  # magic, sections, whole length, version
 _SECTION = struct.Struct("<4s4xQQ")  # tag, offset, length
 _EMULATOR_TAG = "EMUL"
 _STREAM_HEADER_BYTES = 44
+_LONGEST_HEADER_BYTES = 256
 MAX_SECTIONS = 4096
 MAX_METADATA_BYTES = 16 << 20
 _VALUES_PER_MISS = 50
@@ -103,7 +105,10 @@ def _read_stream(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Section,
 
 def _read_container(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Section, ...]]:
     _, count, size, version, _ = _HEADER.unpack_from(plan)
-    table = plan[_HEADER.size : _HEADER.size + min(count, MAX_SECTIONS) * _SECTION.size]
+    # TensorRT-RTX has more fields before its sections, and later releases may too.
+    first = re.search(rb"[A-Z]{4}\0{4}", plan[_HEADER.size : _LONGEST_HEADER_BYTES])
+    start = _HEADER.size + first.start() if first else len(plan)
+    table = plan[start : start + min(count, MAX_SECTIONS) * _SECTION.size]
     entries = _SECTION.iter_unpack(table[: len(table) - len(table) % _SECTION.size])
     sections = tuple(Section(tag.decode("latin-1"), offset, length) for tag, offset, length in entries)
     if not 0 < count <= MAX_SECTIONS or any(section.offset + section.size > size for section in sections):

@@ -71,6 +71,6 @@ def naming(path: StrPath) -> Iterator[None]:
     try:
         yield
     except FileError as error:
-        if str(error).startswith((f"{path} ", f"{path}:")):
+        if str(error).startswith((f"{path} ", f"{path}:", f"{path}/")):
             raise
         raise FileError(f"{path}: {error}") from error

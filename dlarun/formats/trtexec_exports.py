@@ -28,7 +28,9 @@ def _entries(text: str) -> list[dict[str, Any]]:
 def _number(entry: dict[str, Any], *keys: str) -> float | None:
     """The first key's value, unless it is missing or no time at all."""
     for key in keys:
-        if isinstance(value := entry.get(key), int | float) and abs(value) < _MAX_MS:
+        if not isinstance(value := entry.get(key), int | float | None):
+            raise FileError(f"The file is damaged: {key} is {value!r:.40}, not a number. Export it again.")
+        if value is not None and abs(value) < _MAX_MS:
             return value
     return None
 

@@ -66,16 +66,16 @@ def _clipped(cell: object) -> object:
 def placement(found: Facts) -> Block:
     layers = found["layers"]
     cells = [((layer["device"] or "?").upper(), layer["type"] or "?", layer["name"]) for layer in layers]
-    reformats = count(found["reformats"], "reformat")
+    among = f" (of which {count(found['reformats'], 'reformat')})" if found["reformats"] else ""
     if found["detailed"]:
         summary = (
             f"{count(found['dla_subgraphs'], 'DLA subgraph')}, "
-            f"{count(found['gpu_layers'], 'working GPU layer')} (of which {reformats}), "
+            f"{count(found['gpu_layers'], 'working GPU layer')}{among}, "
             f"{count(found['handovers'], 'hand-over')} between DLA and GPU."
         )
     else:
         summary = (
-            f"{count(len(layers), 'layer')}, of which {reformats}. The engine keeps only names, so devices, "
+            f"{count(len(layers), 'layer')}{among}. The engine keeps only names, so devices, "
             "subgraphs and hand-overs are unknown:\nForeignNode in a name is no proof of DLA. Rebuild with "
             "`trtexec --profilingVerbosity=detailed` or `dlarun build`."
         )

@@ -207,6 +207,7 @@ def test_an_infinite_scale_is_flagged(save):
 
 SAVED_AS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
     "BOM": lambda text: "\ufeff" + text,
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
     "no last line break": str.rstrip,

@@ -29,8 +29,8 @@ def changed(table, index, **fields):
     return encode(root._replace(**{table: tuple(entries)}))
 
 
-def plan(body=bytes(100), version=(10, 3, 0, 30), magic=b"ftrt"):
-    header = magic + struct.pack("<IQQ", 0, 1, 56 + len(body)) + bytes(version) + b"rtrt"
+def plan(body=bytes(100), version=(10, 3, 0, 30)):
+    header = b"ftrt" + struct.pack("<IQQ", 0, 1, 56 + len(body)) + bytes(version) + b"rtrt"
     return header + b"NGNE" + struct.pack("<IQQ", 0, 56, len(body)) + body
 
 

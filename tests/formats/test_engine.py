@@ -1,4 +1,5 @@
 import random
+import struct
 
 import pytest
 
@@ -30,8 +31,17 @@ def test_a_cut_real_engine_is_truncated(samples):
     assert [read_engine(path.read_bytes()[:-1]).truncated for path in engines] == [True] * 4
 
 
-def test_rtx_engines_are_told_apart():
-    assert read_engine(made.plan(version=(1, 4, 0, 76), magic=b"vtrt")).product == "TensorRT-RTX"
+def test_an_rtx_engine_has_a_longer_header():
+    header = struct.pack("<4sIQQ4B4s", b"vtrt", 0, 1, 188, 1, 4, 0, 76, b"vtrt")
+    data = header + struct.pack("<4Q4sIQQ", 62, 0, 13020, 373248, b"NGNE", 0, 88, 100) + bytes(100)
+    engine = read_engine(data)
+    assert (engine.product, engine.version, engine.truncated) == ("TensorRT-RTX", (1, 4, 0, 76), False)
+    assert engine.sections == (("NGNE", 88, 100),)
+
+
+def test_sections_in_an_unknown_form_are_no_damage():
+    engine = read_engine(made.plan().replace(b"NGNE", b"\1\2\3\4"))
+    assert (engine.version, engine.sections) == ((10, 3, 0, 30), ())
 
 
 @pytest.mark.parametrize("at", [15, 47, 55])

@@ -1,0 +1,49 @@
+"""What `dlarun validate` prints: a pure function of what it found."""
+
+from collections.abc import Iterator
+
+from dlarun.formats.sniff import KINDS
+from dlarun.reporting.inspection_parts import Block, Facts, joined, rows
+from dlarun.reporting.text import printable
+
+_LEVELS = ("structure", "interface", "numbers")
+_INDENT = " " * 11
+
+
+def render_validation(found: Facts) -> str:
+    lines = [line for name in _LEVELS for line in _level(name, found[name])]
+    heading = printable(f"{found['path']}: {KINDS[found['kind']]}")
+    return joined([heading, "\n".join(lines), _backends(found["numbers"]), _verdict(found)])
+
+
+def _level(name: str, level: Facts) -> Iterator[str]:
+    yield f"{name:<11}{'FAILED' if level['status'] == 'failed' else level['status']}"
+    for text in filter(None, (level["reason"], *level["problems"], *level["notes"])):
+        yield _INDENT + printable(text, lines=True).replace("\n", f"\n{_INDENT}")
+
+
+def _backends(numbers: Facts) -> Block:
+    cells: list[tuple[object, ...]] = []
+    for backend in numbers["backends"]:
+        label = backend["backend"] + (" (emulated)" if backend["emulated"] else "")
+        outputs = backend["accuracy"]["outputs"] if backend["accuracy"] else {}
+        for name, figures in (outputs or {"": {}}).items():
+            cosine, error = figures.get("cosine"), figures.get("error")
+            shown = (None if cosine is None else f"{cosine:.6f}", None if error is None else f"{error:.2%}")
+            cells.append((label, backend["status"], name, *shown))
+    if not any(cell[2] for cell in cells):
+        return None
+    return rows(cells, ("backend", "status", "output", "cosine", "error"), right=(3, 4))
+
+
+def _verdict(found: Facts) -> str:
+    if failed := [name for name in _LEVELS if found[name]["status"] == "failed"]:
+        return f"The {failed[0]} check failed."
+    if missing := [name for name in _LEVELS if not found[name]["ran"]]:
+        return f"No fault found, but the {' and '.join(missing)} went unchecked."
+    backends = found["numbers"]["backends"]
+    if missing := [backend["backend"] for backend in backends if backend["status"] != "passed"]:
+        return f"No fault found, but the numbers of {' and '.join(missing)} went unchecked."
+    if any(backend["emulated"] for backend in backends):
+        return "Valid on the emulator. That says nothing of a real DLA: validate on the board too."
+    return "Valid."
