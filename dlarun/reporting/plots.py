@@ -11,8 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from dlarun.reporting.canvas import INK, PALETTE, add_legend, colour, hatch, lanes, swatch, tagged
 from dlarun.reporting.results import Model, Row
-from dlarun.reporting.rows import Trial, is_timed, label, p50, samples_us
-from dlarun.reporting.sections import stage_names
+from dlarun.reporting.rows import Trial, is_timed, label, p50, samples_us, stage_names
 from dlarun.reporting.side_by_side import Entry
 from dlarun.reporting.text import printable
 from dlarun.reporting.wording import duration

@@ -12,6 +12,9 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 UNCHECKED = "numbers unchecked"
+_FRAME = ("pre", "pack", "copy_in", "submit", "wait", "copy_out", "unpack", "post")
+_START = ("interpreter", "imports", "device", "runtime", "read", "load", "context", "buffers", "first_result")
+_STAGE_ORDER = {name: rank for rank, name in enumerate(_FRAME + _START)}
 
 
 class Trial(NamedTuple):
@@ -65,9 +68,16 @@ def round_medians_us(row: Row, series: str = "infer") -> Array:
     return np.array([np.median(times) for times in samples_us(row, series)])
 
 
+def stage_names(rows: Iterable[Row]) -> list[str]:
+    """In the order in which they run, even if a tool has sorted the file's keys."""
+    names = dict.fromkeys(name for row in rows for name in row["stages_us"])
+    return sorted(names, key=lambda name: _STAGE_ORDER.get(name, len(_STAGE_ORDER)))
+
+
 def _as_shown(row: Row, model: Model, flags: list[str]) -> Row:
     """A copy without the figures that the row has no right to."""
     shown = row.copy()
+    shown["stages_us"] = {name: row["stages_us"][name] for name in stage_names([row])}
     if not is_timed(row):
         shown["p50_us"] = shown["p90_us"] = shown["p99_us"] = shown["throughput_fps"] = shown["cpu_us"] = None
         shown["stages_us"], shown["samples_ns"] = {}, {}

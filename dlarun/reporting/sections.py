@@ -6,7 +6,17 @@ from typing import NamedTuple
 from dlarun.ports import DLA_BACKENDS
 from dlarun.reporting.judge import Judge
 from dlarun.reporting.results import Model, Results, Row, Verdict
-from dlarun.reporting.rows import Trial, failed, grouped, is_timed, label, outcome, runs_on, trials
+from dlarun.reporting.rows import (
+    Trial,
+    failed,
+    grouped,
+    is_timed,
+    label,
+    outcome,
+    runs_on,
+    stage_names,
+    trials,
+)
 from dlarun.reporting.wording import WAITS, listed, number, percent, ratio_with_bounds
 
 EMULATION = (
@@ -76,18 +86,6 @@ def _stage(*names: str, divisor: float = 1) -> Callable[[Row], str | None]:
         return number(sum(times) / divisor) if times else None
 
     return cell
-
-
-def stage_names(rows: Sequence[Row]) -> list[str]:
-    """Every row's stages, merged in the order in which they run."""
-    merged: list[str] = []
-    for row in rows:
-        position = 0
-        for name in row["stages_us"]:
-            if name not in merged:
-                merged.insert(position, name)
-            position = merged.index(name) + 1
-    return merged
 
 
 def _stages(rows: list[Row], divisor: float = 1) -> Columns:

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -25,6 +26,11 @@ def test_every_row_of_every_table_says_that_it_is_emulated():
 def test_tables_fit_the_terminal():
     for line in render_text(results(*every_study(), **SPLIT)).splitlines():
         assert len(line) <= 120 or line.startswith("Verdict: ")
+
+
+def test_sorting_the_files_keys_changes_nothing():
+    made = results(*every_study())
+    assert render_text(json.loads(json.dumps(made, sort_keys=True))) == render_text(made)
 
 
 def test_rows_show_their_status_and_reason():

@@ -1,0 +1,1 @@
+"""What `dlarun doctor` checks, and its self-test."""

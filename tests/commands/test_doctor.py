@@ -1,0 +1,221 @@
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import dlarun
+from dlarun.checkup import cudla_questions, probes, tiny
+from dlarun.checkup.privacy import impersonal
+from dlarun.checkup.selftest import SelfTest
+from dlarun.cli.main import main
+from dlarun.measure.worker import call_in_worker
+from dlarun.ports import DLA_BACKENDS
+from dlarun.reporting.checkup import render_checkup
+from tests.board.trees import install
+
+LIBRARIES = "usr/lib/aarch64-linux-gnu/nvidia"
+# Just enough of each library for the doctor's probes.
+DRIVER = "int cuDriverGetVersion(int *version) { *version = 12060; return 0; }"
+CUDLA = """
+int cudlaGetVersion(long *version) { *version = 1004000; return 0; }
+int cudlaDeviceGetCount(long *count) { *count = CORES; return 0; }
+int cudlaCreateDevice(long core, long *device, int mode) { *device = 1; return STATUS; }
+int cudlaDestroyDevice(long device) { return 0; }
+"""
+NVSCI = "".join(
+    f"int NvSci{family}ModuleOpen(long *module) {{ *module = 1; return 0; }}"
+    f"void NvSci{family}ModuleClose() {{}}"
+    for family in ("Buf", "Sync")
+)
+BINDINGS = """
+def __getattr__(name):
+    results = {"cuDriverGetVersion": 12060, "cuDeviceGetName": b"Orin\\0"}
+    return lambda *arguments: (0, results.get(name, 0))
+"""
+TENSORRT = """
+__version__ = "{}"
+class ILogger: pass
+class Builder:
+    num_DLA_cores = {}
+    def __init__(self, logger): pass
+"""
+
+
+class Jetson:
+    """A board whose CUDA, cuDLA and NvSci load, and whose TensorRT release has no DLA."""
+
+    def __init__(self, monkeypatch, root, module):
+        self.tree = install(monkeypatch, root, module)
+        self.library("libcuda.so.1", DRIVER)
+        self.library("libnvscibuf.so.1", NVSCI)
+        shutil.copy(root / LIBRARIES / "libnvscibuf.so.1", root / LIBRARIES / "libnvscisync.so.1")
+        self.cudla(cores=self.tree.module.cores)
+        self.tree.write("site/cuda/__init__.py", "")
+        self.tree.write("site/cuda/bindings/__init__.py", '__version__ = "12.9.11"')
+        self.tree.write("site/cuda/bindings/driver.py", BINDINGS)
+        self.tree.write("site/tensorrt.py", TENSORRT.format("10.16.2", 0))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(root / LIBRARIES))
+        monkeypatch.syspath_prepend(root / "site")
+
+    def library(self, soname, source, *defines):
+        path = self.tree.write(f"{LIBRARIES}/{soname}", "")
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path, *defines], input=source.encode(), check=True
+        )
+
+    def cudla(self, cores=2, status=0):
+        self.library("libcudla.so.1", CUDLA, f"-DCORES={cores}", f"-DSTATUS={status}")
+
+
+@pytest.fixture
+def jetson(monkeypatch, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    return lambda module="agx-orin": Jetson(monkeypatch, tmp_path / "board", module)
+
+
+def statuses(report):
+    return [backend["status"] for backend in report["backends"].values()]
+
+
+def reason(report, backend):
+    return report["backends"][backend]["reason"]
+
+
+def test_the_emulator_is_ready_and_says_what_it_is(capfd):
+    assert main(["doctor", "--emulate", "--json"]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert all(
+        report["backends"][name]["ready"] and report["backends"][name]["emulated"] for name in DLA_BACKENDS
+    )
+    assert (report["dla_cores"], report["saved"]) == (2, None)
+    assert render_checkup(report).count("ready (emulated)") == 3
+
+
+@pytest.mark.parametrize(("module", "name"), [("orin-nano", "Orin Nano 8GB"), ("thor", "AGX Thor")])
+def test_a_module_without_dla_is_not_broken(jetson, module, name):
+    jetson(module)
+    report = dlarun.doctor()
+    assert statuses(report) == ["unavailable"] * 3 + ["ready"]
+    assert f"{name} has no DLA" in reason(report, "hybrid")
+    assert (report["ok"], report["dla_cores"]) == (True, 0)
+
+
+def test_a_tensorrt_without_dla_and_a_core_that_is_switched_off(jetson, capfd):
+    jetson().cudla(cores=1)
+    assert main(["doctor"]) == 1
+    text = " ".join(capfd.readouterr().out.split())
+    for fact in (
+        "AGX Orin 64GB",
+        "6.2 (L4T 36.4.3)",
+        "MAXN",
+        "CUDA 12.6",
+        "cuda-python 12.9.11",
+        "gpu ready",
+    ):
+        assert fact in text
+    assert "tensorrt: TensorRT 10.16.2 reports no DLA core" in text
+    assert "hybrid and standalone: It can run a loadable, but none can be built here" in text
+    assert "has 2 DLA cores, but cuDLA sees 1" in text
+    assert "emulated" not in text
+
+
+def test_a_container_without_device_nodes_and_with_an_empty_compiler(jetson):
+    board = jetson()
+    board.tree.remove("dev/nvhost-ctrl-nvdla0", "dev/nvhost-ctrl-nvdla1")
+    board.cudla(cores=0)
+    board.tree.write(f"{LIBRARIES}/libnvdla_compiler.so", "")
+    board.tree.write("site/tensorrt.py", "import ctypes; ctypes.CDLL('libnvdla_compiler.so')")
+    report = dlarun.doctor()
+    assert statuses(report) == ["broken"] * 4
+    assert {report["backends"][name]["cause"] for name in DLA_BACKENDS} == {"device nodes"}
+    assert "--runtime nvidia" in reason(report, "standalone")
+    assert "is empty" in reason(report, "gpu")
+    assert "nvidia-l4t-dla-compiler" in reason(report, "gpu")
+
+
+def test_missing_permissions_and_an_environment_that_hides_tensorrt(jetson, monkeypatch):
+    board = jetson()
+    board.cudla(status=3)
+    board.tree.write("site/tensorrt.py", "raise ModuleNotFoundError(name='tensorrt')")
+    board.tree.write("usr/lib/python3.10/dist-packages/tensorrt/__init__.py", "")
+    access = os.access  # root may open anything, so the refusal is put in by hand
+    monkeypatch.setattr(os, "access", lambda path, *rest: "nvdla" not in str(path) and access(path, *rest))
+    report = dlarun.doctor()
+    assert "sudo usermod -aG" in reason(report, "hybrid")
+    assert "--system-site-packages" in reason(report, "gpu")
+
+
+def test_the_wrong_cuda_python_and_a_library_that_aborts(jetson):
+    board = jetson("xavier")
+    board.tree.write("site/cuda/bindings/__init__.py", '__version__ = "13.2.0"')
+    board.library("libnvscibuf.so.1", "void abort(); __attribute__((constructor)) void start() { abort(); }")
+    report = dlarun.doctor()
+    assert "cuda-bindings>=12.9.11,<13" in reason(report, "hybrid")
+    assert (report["backends"]["standalone"]["cause"], "signal 6" in reason(report, "standalone")) == (
+        "NvSci",
+        True,
+    )
+    assert "JetPack 5.1.2 is not supported" in report["warnings"][0]
+
+
+def test_a_failed_build_is_blamed_on_a_missing_compiler(monkeypatch, tmp_path):
+    def refuse(*arguments):
+        raise dlarun.BuildError("the builder returned nothing")
+
+    install(monkeypatch, tmp_path).write(f"{LIBRARIES}/libnvdla_compiler.so", "")
+    monkeypatch.setattr(tiny, "build", refuse)
+    with pytest.raises(dlarun.DlarunError, match="nvidia-l4t-dla-compiler"):
+        probes.compiler(None)
+
+
+def test_selftest_reports_a_faulty_backend_and_survives_ctrl_c(monkeypatch, tmp_path, capfd):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def few(test, every=SelfTest.steps):
+        steps = every(test)
+        chosen = [step for step in steps if step.labels.get("core") == 1][:3] + steps[-2:-1]
+        return [*chosen, steps[-1]._replace(work=interrupt)]
+
+    monkeypatch.setattr(SelfTest, "steps", few)
+    monkeypatch.setenv("DLARUN_EMULATOR", "fault=unwritten,fault_on=hybrid,handle_limit_status=3")
+    monkeypatch.chdir(tmp_path)
+    assert main(["doctor", "--selftest", "--emulate"]) == 130
+    assert "hybrid 1 failed: It ran, but is not valid" in capfd.readouterr().out
+    saved = json.loads(Path("dlarun-selftest.json").read_text())
+    runs, (question,) = saved["selftest"]["runs"], saved["selftest"]["questions"]
+    assert [(run["status"], run["emulated"]) for run in runs] == [
+        ("ok", True),
+        ("failed", True),
+        ("ok", True),
+    ]
+    assert (question["detail"], question["emulated"]) == ("16 handles, then status 0x3", True)
+    assert "timeout" in saved["selftest"]["stopped_at"]["question"]
+    assert (saved["ok"], saved["interrupted"]) == (False, True)
+
+
+def test_messages_lose_personal_details_but_keep_their_fix(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "nvidia")
+    monkeypatch.setattr(socket, "gethostname", lambda: "rover7.lab.example")
+    monkeypatch.setenv("HOME", "/home/Ann Lee")
+    fix = "Install nvidia-l4t-core, for /usr/lib/nvidia/libx.so; use `--runtime nvidia`, 1/2 s."
+    private = (
+        "nvidia on rover7 (/home/Ann Lee/work/.venv) /mnt/acme/x.onnx ann@acme.example "
+        "GPU-9f3c2a10-1b2c-4d5e-8f90-a1b2c3d4e5f6 1421022012345 48:b0:2d:11:22:33"
+    )
+    assert impersonal({"checks": [{"detail": f"{private} {fix}"}]}) == {
+        "checks": [{"detail": f"<name> on <name> (<path>) <path> <id> GPU-<id> <id> <id> {fix}"}]
+    }
+
+
+@pytest.mark.parametrize(("sticky", "words"), [(1, "which sticks"), (0, "which is cleared")])
+def test_selftest_reads_the_status_of_a_timeout(monkeypatch, sticky, words):
+    monkeypatch.setenv("DLARUN_EMULATOR", f"fault=timeout,timeout_status=7,sticky_errors={sticky}")
+    bundle = tiny.build(True, tiny.convolutions, {"backends": ["standalone"]})
+    assert call_in_worker(cudla_questions.timeout, True, bundle).startswith(f"status 0x7, {words}")
