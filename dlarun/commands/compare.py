@@ -28,7 +28,9 @@ from dlarun.measure.studies.power import Power
 from dlarun.measure.subject import Subject
 from dlarun.measure.trial import Trial
 from dlarun.ports import BACKENDS, FALLBACK
+from dlarun.reporting.progress import step
 from dlarun.reporting.results import Results, new_model, new_results, new_row, save_results
+from dlarun.reporting.text import printable
 from dlarun.reporting.verdicts import verdicts
 from dlarun.runners.pool import DEVICES
 from dlarun.storage import StrPath, write_atomically
@@ -126,6 +128,9 @@ class Comparison:
 
     def add(self, source: StrPath, name: str | None = None) -> str:
         """Build a model and its references. Returns the name that its rows will have."""
+        read = {os.path.realpath(path) for path in (source, self._onnx) if path}
+        if clash := next((p for p in (self._save, self._html) if p and os.path.realpath(p) in read), None):
+            raise UsageError(f"{clash} is the model, and the results would overwrite it. Name another file.")
         name = name or unique_name(source, [*self.subjects, *self.failures])
         try:
             subject = self._subject(name, source, self.settings_for(source), self._inputs, self._onnx)
@@ -152,7 +157,8 @@ class Comparison:
     ) -> Subject:
         rebuild = partial(resolve, source, onnx=onnx, **self._build_options)
         bundle = rebuild(backends=[backend for backend in settings.lineup if not settings.skips(backend)])
-        cases = make_cases(bundle, inputs, settings.seed, settings.emulate)
+        with step(f"Running {printable(name)}'s reference"):
+            cases = make_cases(bundle, inputs, settings.seed, settings.emulate)
         return Subject(name, bundle, cases, settings, rebuild)
 
     def run(self, name: str, study: str) -> None:
@@ -177,7 +183,7 @@ class Comparison:
                 results["settings"]["rounds"] = max(trial.rounds, results["settings"]["rounds"] or 0)
         if self._save:  # in case this process is killed; `finish` reports a failure to write
             with suppress(FileError):
-                save_results(self._judged() | {"interrupted": True}, self._save)
+                save_results(self._judged() | {"interrupted": True, "ok": False}, self._save)
 
     def _judged(self) -> Results:
         results = self.results

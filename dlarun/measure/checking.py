@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dlarun.errors import DlarunError
+from dlarun.formats.npz import npz_bytes
 from dlarun.measure import session
 from dlarun.measure.session import Arrays
 from dlarun.measure.worker import call_in_worker
@@ -100,15 +100,9 @@ def _run(model: Path | None, inputs: Sequence[Arrays]) -> list[Arrays] | None:
 
 def keep_input(feeds: Arrays) -> Path:
     """Save an input where `--inputs` can replay it."""
-    import zipfile
-
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:  # numpy.savez would take an input named "file" for its own
-        for name, array in feeds.items():
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.save(member, array)
-    path = cache_dir("failures") / f"{hashlib.sha256(buffer.getbuffer()).hexdigest()[:16]}.npz"
-    write_atomically(path, buffer.getbuffer())
+    content = npz_bytes(feeds)
+    path = cache_dir("failures") / f"{hashlib.sha256(content).hexdigest()[:16]}.npz"
+    write_atomically(path, content)
     return path
 
 

@@ -24,7 +24,9 @@ from dlarun.reporting.results import Energy
 
 RECHECKS = 4  # inputs that are checked again around every timing; the first check takes them all
 _GRACE_S = 2  # lets the runner's own timeout, which says more, come first
-_OPENING_S = 60
+OPENING_S = 60
+_WARM_UP_S = 0.2  # for the clock governors to respond
+_EMULATED_WARM_UP_S = 0.005
 
 
 class Entry(NamedTuple):
@@ -84,7 +86,9 @@ class Contestant:
             self.dismiss()
 
     def spawn(self) -> Worker:
-        """The worker of this round, started if it is not waiting already."""
+        """The worker of this round, started if it is not waiting already. One who has failed gets none."""
+        if self.error is not None:
+            raise self.error
         if self.worker is None:
             self.worker = Worker(self.environment)
             if affinity := self.subject.settings.affinity:
@@ -108,13 +112,13 @@ class Contestant:
         return self.receive(busy_s)
 
     def host(self, session_class: Any, *args: Any) -> None:
-        self.call(host, session_class, self.subject.source, self.options, *args, busy_s=_OPENING_S)
+        self.call(host, session_class, self.subject.source, self.options, *args, busy_s=OPENING_S)
 
     def open(self) -> None:
         """Open the backend in this round's worker, check it, and warm it up."""
         self.host(self.session_class)
         self.check()
-        seconds = self.subject.settings.seconds_for(self.emulated, 0) / 2
+        seconds = _EMULATED_WARM_UP_S if self.emulated else _WARM_UP_S
         self.frame_s = self.call("warm_up", self.subject.cases.inputs[0], seconds, busy_s=seconds)
 
     def close(self) -> None:
@@ -153,7 +157,7 @@ class Contestant:
     def _check_dla_part(self) -> None:
         """What follows the DLA, such as a softmax, can hide a wrong result of the DLA itself."""
         cases, options = self.subject.dla_cases, self.options | {"part": "dla"}
-        busy_s = _OPENING_S + len(cases.inputs) * max(1, 2 * self.frame_s)
+        busy_s = OPENING_S + len(cases.inputs) * max(1, 2 * self.frame_s)
         outputs = self.call(session.infer_all, self.subject.source, options, cases.inputs, busy_s=busy_s)
         judgement = cases.judge(outputs)
         if judgement.valid is False:

@@ -14,6 +14,13 @@ BLOCK_S = 2.0  # the monitors average over about a tenth of a second
 SETTLE_S = 0.75  # longer than the DLA's autosuspend delay, and than the monitors' lag
 
 
+Start = Callable[[Contestant, float], None]  # sets a contestant to work for so many seconds
+
+
+def flat_out(contestant: Contestant, seconds: float) -> None:
+    contestant.send("time", "infer", seconds)
+
+
 def find_rail(contestants: Sequence[Contestant]) -> Rail:
     """Raises Unavailable where a figure would mean nothing."""
     if any(contestant.emulated for contestant in contestants):
@@ -27,21 +34,14 @@ def find_rail(contestants: Sequence[Contestant]) -> Rail:
     return rail
 
 
-def measure_energy(
-    contestants: Sequence[Contestant], start: Callable[[Contestant, float], None] | None = None
-) -> tuple[Energy, list[Block]]:
-    """Read the rail with the contestants idle, then with all of them at work. Also gives their frames.
-
-    `start` sets one to work for so many seconds; by default it runs frames back to back.
-    """
+def measure_energy(contestants: Sequence[Contestant], start: Start = flat_out) -> tuple[Energy, list[Block]]:
+    """Read the rail with the contestants idle, then with all of them at work. Also gives their frames."""
     rail = find_rail(contestants)
     time.sleep(SETTLE_S)
     idle_mw = rail.measure(BLOCK_S)
     seconds = max(BLOCK_S, *(contestant.block_s for contestant in contestants))
     for contestant in contestants:
-        if start is None:
-            contestant.send("time", "infer", SETTLE_S + seconds)
-        else:
+        with contestant.attempt():
             start(contestant, SETTLE_S + seconds)
     time.sleep(SETTLE_S)
     busy_mw = rail.measure(seconds)

@@ -15,11 +15,13 @@ from dlarun.ports import Array, Port
 
 Arrays = dict[str, Array]
 
-_SLOW_IMPORTS = ("numba", "onnx", "onnxruntime", "cuda.bindings.driver")
+_SLOW_IMPORTS = ("onnx", "onnxruntime", "cuda.bindings.driver")
 
 
 def imported() -> list[str]:
     """The modules of this process that a later worker for the same job can import ahead of its turn."""
+    if "numba" in sys.modules:  # this one compiled kernels, which later workers find in the cache
+        return []
     return [name for name in sys.modules if name in _SLOW_IMPORTS or name.startswith("dlarun.")]
 
 

@@ -73,7 +73,7 @@ class Settings:
         _require(self.wait in WAITS, "The wait policy", self.wait, " or ".join(WAITS))
         _require(set(self.affinity) <= allowed, "The affinity", self.affinity, f"among {sorted(allowed)}")
         _require(_within(self.seed, 0, math.inf, int), "The seed", self.seed, "a whole number, 0 or more")
-        _require(_within(self.timeout_s, 0.001, 3600), "The timeout", self.timeout_s, "0.001 to 3600 seconds")
+        _require(_within(self.timeout_s, 0.001, 1000), "The timeout", self.timeout_s, "0.001 to 1000 seconds")
         _require(_within(self.fps, slowest, fastest), "The frame rate", self.fps, f"{slowest} to {fastest}")
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
@@ -15,8 +15,8 @@ from dlarun.board import sensors
 from dlarun.errors import Unavailable
 from dlarun.measure import session
 from dlarun.measure.agreement import check_agreement
-from dlarun.measure.contestant import Contestant, Entry, Round
-from dlarun.measure.energy import measure_energy
+from dlarun.measure.contestant import OPENING_S, Contestant, Entry, Round
+from dlarun.measure.energy import Start, flat_out, measure_energy
 from dlarun.measure.settings import Settings
 from dlarun.measure.subject import Subject
 from dlarun.reporting.results import BoardState, Energy, Row, new_row
@@ -110,18 +110,15 @@ class Trial:
                 with contestant.attempt():
                     contestant.send(session.preload, contestant.modules)
             for contestant in batch:
-                if contestant.error is None:
-                    with contestant.attempt():
-                        contestant.receive(busy_s=60)
+                with contestant.attempt():
+                    contestant.receive(OPENING_S)
             yield from (contestant for contestant in batch if contestant.error is None)
 
     def dismiss(self) -> None:
         for contestant in self.contestants:
             contestant.dismiss()
 
-    def energy(
-        self, contestants: Sequence[Contestant], start: Callable[[Contestant, float], None] | None = None
-    ) -> Energy | None:
+    def energy(self, contestants: Sequence[Contestant], start: Start = flat_out) -> Energy | None:
         """Energy takes seconds to measure, so studies of something else do it in their last round only."""
         if self.finished + 1 == self.rounds:
             with suppress(Unavailable):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -16,7 +17,7 @@ import numpy as np
 
 import dlarun
 from dlarun.errors import DeviceError, UsageError
-from dlarun.ports import DLA_BACKENDS, Array
+from dlarun.ports import DLA_BACKENDS, Array, Port
 from dlarun.storage import StrPath
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ Outputs = dict[str, Array]
 _Job = tuple[Feeds, "Future[Outputs]"]
 
 DEVICES = ("gpu", "dla0", "dla1")
+_WINDOW_BYTES = 256 << 20
+_WINDOW_RANGE = (16, 512)
 
 
 def check_devices(devices: Sequence[str]) -> None:
@@ -39,12 +42,18 @@ def placement(device: str, dla_backend: str | None) -> tuple[str | None, int]:
     return ("gpu", 0) if device == "gpu" else (dla_backend, int(device[-1]))
 
 
+def _affordable_window(outputs: Sequence[Port]) -> int:
+    frame_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in outputs)
+    fewest, most = _WINDOW_RANGE
+    return min(max(_WINDOW_BYTES // max(frame_bytes, 1), fewest), most)
+
+
 class Pool:
     """Runs one bundle on several devices at once, giving each frame to whichever is free.
 
     `backend` is the DLA cores' backend; other keywords go to `dlarun.open`. At most `queue_size` frames wait
-    for a device, by default two for each. `map` holds at most `window` frames, finished or not, so it should
-    exceed the frames that the other devices finish while the slowest does one. Arrays are copied as they are
+    for a device, by default two for each. While `map` waits for a slow device the others run ahead, by at
+    most `window` frames: by default 256 MiB of outputs, and 16 to 512 frames. Arrays are copied as they are
     taken, so that a camera may reuse its buffer; `copy=False` saves that copy.
     """
 
@@ -55,7 +64,7 @@ class Pool:
         *,
         backend: str | None = None,
         queue_size: int | None = None,
-        window: int = 64,
+        window: int | None = None,
         copy: bool = True,
         **open_options: Any,
     ) -> None:
@@ -63,12 +72,11 @@ class Pool:
         if backend is not None and backend not in DLA_BACKENDS:
             raise UsageError(f"{backend!r} is not a DLA backend. Choose from {', '.join(DLA_BACKENDS)}.")
         queue_size = 2 * len(devices) if queue_size is None else queue_size
-        if queue_size < 1 or window < 1:
+        if queue_size < 1 or (window is not None and window < 1):
             raise UsageError("queue_size and window must be 1 or more.")
-        self._window, self._copy = window, copy
+        self._copy = copy
         with ExitStack() as stack:
             self.runners: dict[str, Runner] = {}
-            # A bare file is never split, and its runner's `map` would only take frames ahead of their turn.
             split = os.path.isdir(bundle) and dlarun.Bundle.load(bundle).split
             for device in devices:
                 runner = dlarun.open(bundle, *placement(device, backend), **open_options)
@@ -77,6 +85,7 @@ class Pool:
                     raise UsageError(
                         f"{os.fspath(bundle)} has nothing that runs on {device}. Leave that device out."
                     )
+            self._window = window or _affordable_window(runner.output_ports)
             self._crew = _Crew(self.runners, queue_size, split)
             stack.callback(self._crew.stop)
             self._close = weakref.finalize(self, stack.pop_all().close)

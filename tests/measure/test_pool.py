@@ -108,12 +108,13 @@ def test_frames_before_a_failure_of_the_source_are_delivered(pool, frames):
 
 
 def test_a_faulted_device_raises_to_the_caller_and_retires(bundle, frames, emulator):
-    emulator("fault=task,fault_on=standalone")
+    emulator("fault=task,fault_on=gpu,fault_after=2")
     with dlarun.Pool(bundle, ["gpu", "dla0"], backend="standalone") as pool:
-        with pytest.raises(dlarun.DeviceError, match="dla0"):
+        with pytest.raises(dlarun.DeviceError, match="gpu"):
             list(pool.map(frames * 20))
         assert len(list(pool.map(frames))) == 12
-    with dlarun.Pool(bundle, ["dla1"], backend="standalone") as pool:
+    emulator("fault=task,fault_on=hybrid")
+    with dlarun.Pool(bundle, ["dla1"], backend="hybrid") as pool:
         for feeds in frames:  # with nobody left, frames fail and never hang
             with pytest.raises(dlarun.DeviceError, match="dla1"):
                 pool.infer(feeds)
@@ -151,3 +152,15 @@ def test_closing_or_dropping_a_pool_ends_its_threads(bundle, frames):
 def test_bad_options_are_refused(bundle, options):
     with pytest.raises(dlarun.UsageError):
         dlarun.Pool(bundle, **options)
+
+
+def test_a_split_model_is_pipelined_and_a_bad_frame_fails_alone(split_model, emulator):
+    bundle = dlarun.build(split_model, backends=["hybrid"])
+    frames = random_inputs(bundle.inputs, 12)
+    with dlarun.Pool(bundle, ["dla0"], queue_size=20) as pool:
+        bursts, pipeline = [], pool.runners["dla0"].map
+        pool.runners["dla0"].map = lambda burst: bursts.append(burst) or pipeline(burst)
+        futures = [pool.submit(feeds) for feeds in (*frames[:6], {}, *frames[6:])]
+        assert isinstance(futures.pop(6).exception(), dlarun.UsageError)
+        assert order_of([future.result() for future in futures], split_model, frames) == list(range(12))
+    assert bursts

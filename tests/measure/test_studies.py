@@ -98,7 +98,7 @@ def test_devices_may_run_different_models(study, model, tmp_path):
 def test_one_core_has_nothing_to_run_together_with(study, emulator):
     emulator("cores=1")
     rows = study("concurrency")
-    assert [variant for variant, row in rows.items() if row["status"] != "skipped"] == ["dla0 alone"]
+    assert [variant for variant, row in rows.items() if row["status"] != "skipped"] == ["dla0 alone", "pool"]
 
 
 def test_a_device_that_fails_leaves_the_others_running_together(study, emulator):

@@ -11,7 +11,7 @@ import numpy as np
 from dlarun.board.libraries import libraries
 from dlarun.errors import DlarunError, Unavailable
 from dlarun.measure.cold_session import ColdSession
-from dlarun.measure.contestant import Contestant, Entry, Round
+from dlarun.measure.contestant import OPENING_S, Contestant, Entry, Round
 from dlarun.measure.page_cache import evict, load
 from dlarun.measure.settings import Settings
 from dlarun.measure.subject import Subject
@@ -90,7 +90,7 @@ class ColdStart(Trial):
         outputs, cost = contestant.call("first_result", feeds)
         if variant == CACHED:
             with suppress(Unavailable):
-                cost["second_model_us"] = contestant.call("second_model_ns", feeds, busy_s=60) / 1e3
+                cost["second_model_us"] = contestant.call("second_model_ns", feeds, busy_s=OPENING_S) / 1e3
         contestant.check([outputs])
         contestant.release()
         block = Block(np.array([0]), np.array([cost.pop("total_ns")]), cost.pop("cpu_ns"))

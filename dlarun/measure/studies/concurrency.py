@@ -20,6 +20,7 @@ from dlarun.runners.pool import DEVICES, placement
 
 POOL = "pool"
 TIMELINE_FRAMES = 200
+_PREFERRED = ["hybrid", "tensorrt", "standalone"]
 _LEAD_NS = 20_000_000  # for every worker to hear when to start
 
 
@@ -83,7 +84,7 @@ class Concurrency(Trial):
         self.contestants.append(pool)
 
     def _dla_backend(self, subject: Subject) -> str:
-        named = self.settings.dla_backends or DLA_BACKENDS
+        named = [backend for backend in self.settings.backends if backend in DLA_BACKENDS] or _PREFERRED
         return next((backend for backend in named if backend in subject.bundle.backends), named[0])
 
     def run_round(self, order: list[Contestant]) -> None:
@@ -102,9 +103,8 @@ class Concurrency(Trial):
         for step in self.shuffled([*steps, partial(self._together, devices)]):
             step()
         for contestant in devices:
-            if contestant.error is None:
-                with contestant.attempt():
-                    contestant.close()
+            with contestant.attempt():
+                contestant.close()
 
     def _solo(self, contestant: Contestant, neighbour: str | None) -> None:
         if contestant.error is not None:
@@ -144,18 +144,20 @@ class Concurrency(Trial):
             measured = Round(window, metrics={"origin_ns": start_ns}, energy=energy)
             contestant.rounds[f"{_device(contestant)} together"].append(measured)
 
-    def _require_company(self, working: list[Contestant]) -> None:
+    def _require_company(self, working: list[Contestant], at_least: int = 2) -> None:
         """Rounds count as one measurement only if the same devices took part in all."""
         names = sorted(map(_device, working))
         self._company = self._company or names
         if lost := set(self._company) - set(names):
             raise Unavailable(f"{' and '.join(sorted(lost))} failed part-way, so the rounds do not compare.")
-        if len(names) < 2:
-            raise Unavailable("Fewer than two devices can run this model here.")
+        if len(names) < at_least:
+            raise Unavailable(
+                f"It takes {at_least} or more devices, and {len(names)} can run this model here."
+            )
 
     def _pool(self, pool: Contestant) -> None:
         with pool.attempt():
-            self._require_company([contestant for contestant in self.running if contestant is not pool])
+            self._require_company([contestant for contestant in self.running if contestant is not pool], 1)
             pool.options["devices"] = self._company
             pool.info["emulated"] = any(c.emulated for c in self.running if c is not pool)
             pool.open()

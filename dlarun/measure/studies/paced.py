@@ -69,7 +69,7 @@ class Paced(Trial):
             seconds = period_s * (1 if contestant.emulated else 2)
         else:
             period_s = 1 / self.settings.fps
-            seconds = self.settings.seconds or (0.1 if contestant.emulated else 1)
+            seconds = self.settings.seconds or (0.2 if contestant.emulated else 1)
             seconds *= min(1, _MAX_BACKLOG * period_s / contestant.frame_s)
         start(contestant, seconds)
         measured = Round(contestant.receive(busy_s=_MAX_BACKLOG * seconds + period_s))
