@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """Gives the path of a model of torch_models.py. DLARUN_EXPORTS names a folder that keeps them."""
+    folder = Path(os.environ.get("DLARUN_EXPORTS") or tmp_path_factory.mktemp("exports"))
+
+    def path_of(name):
+        path = folder / f"{name}.onnx"
+        if not path.exists():
+            pytest.importorskip("torch")
+            from tests.heavy.torch_models import export
+
+            folder.mkdir(parents=True, exist_ok=True)
+            export(name, folder)
+        return path
+
+    return path_of
