@@ -109,10 +109,6 @@ def _flow(model: onnx.ModelProto, target: Target, refused: Mapping[str, str] | N
     fits = judge_graph(graph, target)
     if refused is not None:
         fits = {node: _overruled(fit, refused) for node, fit in fits.items()}
-        strangers = refused.keys() - {fit.name for fit in fits.values()}
-        if strangers and all(fit.dla != NO for fit in fits.values()):  # a refusal that names no node of ours
-            reason = f"the builder refuses '{min(strangers)}': {refused[min(strangers)]}"
-            fits = {node: fit._replace(dla=NO, reason=reason) for node, fit in fits.items()}
     return Flow(graph.graph, fits)
 
 

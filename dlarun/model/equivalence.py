@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from dlarun.errors import BuildError
 from dlarun.model.evaluate import plain_session
 from dlarun.model.inputs import Feeds, random_inputs
 from dlarun.model.load import input_ports
-from dlarun.model.protos import reads, weightless
+from dlarun.model.protos import SMALL, reads
 from dlarun.ports import Array
 
 # Relative to the size of the values nearby. Exact rewrites differ only in the order of their sums.
@@ -34,6 +35,7 @@ _JUMPY = (
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Cast", "QuantizeLinear"),
 )
 _RUNNABLE_DOMAINS = ("ai.onnx.ml", "com.microsoft")
+_WEIGHTS_AT_ONCE = 1 << 21
 _WAY_OUT = "Build with --no-rewrite"
 
 
@@ -90,37 +92,71 @@ def _is_twin(node: onnx.NodeProto, other: onnx.NodeProto | None) -> bool:
 
 
 def _run(model: onnx.ModelProto, wanted: Iterable[str], inputs: list[Feeds], which: str) -> list[Feeds]:
-    """Those of the wanted tensors that can be computed. The weights are fed, so the session copies none."""
-    bare = weightless(model)
+    """Those of the wanted tensors that can be computed, for each input."""
+    ports, keep = input_ports(model), set(wanted)
+    runs = [{p.name: feeds[p.name].reshape(p.shape).astype(p.dtype) for p in ports} for feeds in inputs]
+    weights = {tensor.name: tensor for tensor in model.graph.initializer}
+    stretches = _stretches(model, weights)
+    last_read = {name: i for i, nodes in enumerate(stretches) for node in nodes for name in reads(node)}
+    for index, nodes in enumerate(stretches):
+        made = dict.fromkeys(name for node in nodes for name in node.output if name)
+        results = [name for name in made if name in keep or last_read.get(name, 0) > index]
+        needed = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
+        fed = {name: numpy_helper.to_array(weights[name]) for name in needed if name in weights}
+        given = [fed | {name: run[name] for name in needed if name not in fed} for run in runs]
+        fixed = {name: x for name, x in given[0].items() if _is_parameter(x, given[-1][name])}
+        given = [{name: x for name, x in feeds.items() if name not in fixed} for feeds in given]
+        try:
+            session = (
+                plain_session(_stretch_model(model, nodes, given[0], fixed, results)) if results else None
+            )
+            for run, feeds in zip(runs, given, strict=True):
+                run.update(zip(results, session.run(results, feeds) if session else (), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise BuildError(
+                f"The rewrites cannot be checked, because ONNX Runtime cannot run the {which} model: "
+                f"{error}. {_WAY_OUT}."
+            ) from error
+        runs = [{n: x for n, x in run.items() if n in keep or last_read.get(n, 0) > index} for run in runs]
+    return runs
+
+
+def _stretches(model: onnx.ModelProto, weights: dict[str, onnx.TensorProto]) -> list[list[onnx.NodeProto]]:
+    """The nodes that can run, a few weights' worth at a time, so that no third copy of all is held."""
+    stretches: list[list[onnx.NodeProto]] = [[]]
     hidden: set[str] = set()
-    nodes = []
-    for node in bare.graph.node:
+    size = 0
+    for node in model.graph.node:
         if _is_opaque(node) or not hidden.isdisjoint(reads(node)):
             hidden.update(node.output)
-        else:
-            nodes.append(node)
-    known = {name for node in nodes for name in node.output} | {value.name for value in bare.graph.input}
-    names = [name for name in dict.fromkeys(wanted) if name and name in known]
-    if not names:
-        return [{} for _ in inputs]
-    del bare.graph.node[:], bare.graph.output[:]
-    bare.graph.node.extend(nodes)
-    bare.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    fed = {value.name for value in bare.graph.input}
-    weights = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.name in fed}
-    ports = input_ports(model)
-    try:
-        session = plain_session(bare.SerializeToString())
-        runs = []
-        for feeds in inputs:
-            given = {p.name: feeds[p.name].reshape(p.shape).astype(p.dtype, copy=False) for p in ports}
-            runs.append(dict(zip(names, session.run(names, weights | given), strict=True)))
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise BuildError(
-            f"The rewrites cannot be checked, because ONNX Runtime cannot run the {which} model: "
-            f"{error}. {_WAY_OUT}."
-        ) from error
-    return runs
+            continue
+        if size > _WEIGHTS_AT_ONCE:
+            stretches.append([])
+            size = 0
+        stretches[-1].append(node)
+        size += sum(math.prod(weights[name].dims) for name in node.input if name in weights)
+    return stretches
+
+
+def _is_parameter(first: Array, second: Array) -> bool:
+    """Small and the same in both runs. ONNX Runtime may need its value to infer a shape."""
+    return isinstance(first, np.ndarray) and first.size <= SMALL and np.array_equal(first, second)
+
+
+def _stretch_model(
+    model: onnx.ModelProto, nodes: list[onnx.NodeProto], feeds: Feeds, fixed: Feeds, results: list[str]
+) -> bytes:
+    """Weights are inputs too: ONNX Runtime reads those in place."""
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        if isinstance(x, np.ndarray)
+        else next(value for value in model.graph.value_info if value.name == name)  # a sequence
+        for name, x in feeds.items()
+    ]
+    graph = helper.make_graph(nodes, "stretch", inputs, [onnx.ValueInfoProto(name=name) for name in results])
+    graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in fixed.items())
+    part = helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+    return bytes(part.SerializeToString())
 
 
 def _error(actual: Array, expected: Array) -> float:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from onnx import helper
 
 from dlarun.errors import BuildError, UsageError
-from dlarun.model.limits import SYMPTOMS
-from dlarun.model.ops import FLOATS, Op, is_constant, shape_of
+from dlarun.model.limits import NO, SYMPTOMS
+from dlarun.model.ops import FLOATS, Op, shape_of
 from dlarun.model.protos import reads, static_shape
 from dlarun.model.rules import LayerFit, Target, judge_graph, to_graph
 from dlarun.model.stages import Flow
@@ -42,23 +42,28 @@ def split(
     """Put the largest part that fits on the DLA. With `cut`, that part ends no later than those tensors.
 
     `refused` names layers that the builder turned down. With `builder_decides`, the offline rules
-    hold back only layers whose tensors could not be a loadable's inputs and outputs.
+    bar nothing: the whole model is offered, or else all layers whose tensors could cross a loadable's edge.
     """
     graph = to_graph(model)
     fits = judge_graph(graph, target)
     flow = Flow(graph.graph, fits)
-    misfits = {node for node in flow.misfits() if not builder_decides or not _has_dla_tensors(node)}
-    named = set(refused)
-    blocked = flow.blocked(misfits | {node for node, fit in fits.items() if fit.name in named})
+    barred = {node for node, fit in fits.items() if fit.name in refused}
+    if not builder_decides:
+        barred |= flow.misfits()
+    elif barred or cut or not all(map(_can_be_port, (*graph.graph.inputs, *graph.graph.outputs))):
+        barred |= {node for node in flow.nodes if not all(map(_can_be_port, Op(node, 0).tensors))}
+    blocked = flow.blocked(barred)
     if cut:
         blocked |= set(flow.nodes) - flow.ancestors(_makers(graph.graph, cut))
     part = flow.largest_part(blocked)
     share = flow.share(part)
     if not part or (share < WORTHWHILE_SHARE and not cut):
-        layers = {fit.name: fit.reason for node, fit in fits.items() if node in misfits}
-        layers |= {name: "the builder refused it" for name in refused if name not in layers}
-        obstacles = [fit._replace(reason=layers[fit.name]) for fit in fits.values() if fit.name in layers]
-        raise BuildError(why_not(share, obstacles), layers)
+        obstacles = [
+            fit if fit.dla == NO else fit._replace(reason="the builder refused it")
+            for node, fit in fits.items()
+            if fit.dla == NO or node in barred
+        ]
+        raise BuildError(why_not(share, obstacles), {fit.name: fit.reason for fit in obstacles})
 
     early = flow.ancestors(part) - part
     stages = ["dla" if node in part else "pre" if node in early else "post" for node in fits]
@@ -85,9 +90,8 @@ def why_not(share: float, obstacles: Iterable[LayerFit]) -> str:
     )
 
 
-def _has_dla_tensors(node: ir.Node) -> bool:
-    tensors = Op(node, 0).tensors
-    return all(len(shape_of(v)) == 4 and v.dtype in FLOATS and not is_constant(v) for v in tensors)
+def _can_be_port(value: ir.Value) -> bool:
+    return len(shape_of(value)) == 4 and value.dtype in FLOATS
 
 
 def _makers(graph: ir.Graph, names: Sequence[str]) -> list[ir.Node]:

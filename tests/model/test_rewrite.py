@@ -160,6 +160,21 @@ def test_a_wrong_rewrite_is_never_used(monkeypatch):
         rewrite(one(classifier), ORIN)
 
 
+def test_a_large_model_is_checked_to_its_end(monkeypatch):
+    def model(gain):
+        def build(net, x):
+            pair = net.op("SequenceConstruct", x, net.op("Neg", x))
+            y = net.op("Add", net.conv(net.conv(x, 8), 8), net.op("SequenceAt", pair, net.constant(1)))
+            return net.op("Mul", y, net.constant(gain))
+
+        return one(build)
+
+    monkeypatch.setattr("dlarun.model.equivalence._WEIGHTS_AT_ONCE", 1)
+    require_equivalent(model(1.0), model(1.0))
+    with pytest.raises(BuildError, match="differs"):
+        require_equivalent(model(1.0), model(1.01))
+
+
 def scaled(gains, tail=lambda net, x: x):
     return one(lambda net, x: tail(net, net.op("Mul", x, net.constant(np.reshape(gains, (8, 1, 1))))))
 

@@ -110,6 +110,14 @@ def test_the_builder_can_overrule_the_rules_both_ways():
     assert ops(checked(model, refused=["relu"], builder_decides=True).dla) == ["Conv", "Erf"]
 
 
+def test_the_builder_is_first_offered_the_whole_model():
+    model = one(
+        lambda net, x: net.op("Reshape", net.op("Flatten", net.conv(x, 8)), net.constant([1, 8, 12, 12]))
+    )
+    assert checked(model, builder_decides=True).dla is model
+    assert ops(checked(model, refused=["flatten"], builder_decides=True).dla) == ["Conv"]
+
+
 def test_too_little_fits():
     def build(net, x):
         x = net.conv(x, 8)

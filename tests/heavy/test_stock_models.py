@@ -1,0 +1,81 @@
+"""Stock exports, built and validated on all three DLA backends.
+
+Exports are kept in the folder that DLARUN_EXPORTS names. Making one needs torch, torchvision, timm,
+transformers and onnxscript; two of them download their weights.
+"""
+
+import os
+from pathlib import Path
+
+import onnx
+import pytest
+
+import dlarun
+from dlarun.model.load import load_model
+from dlarun.model.rewrite import rewrite
+from dlarun.model.rules import Target
+from dlarun.model.split import split
+from dlarun.ports import DLA_BACKENDS
+from tests.commands.test_check import LIGHT
+
+CLASSIFIERS = [
+    *(f"tv-{name}" for name in ("resnet18", "resnet50", "mobilenetv2", "mobilenetv3", "efficientnetb0")),
+    *(f"timm-{name}" for name in ("resnet18", "mobilenetv3", "efficientnetb0")),
+    "hf-resnet50",
+]
+
+
+@pytest.fixture(params=["", "-dynamo"], ids=["legacy", "dynamo"])
+def exported(request, tmp_path):
+    def find_or_export(name):
+        folder = Path(os.environ.get("DLARUN_EXPORTS", tmp_path))
+        path = folder / f"{name}{request.param}.onnx"
+        if not path.exists():
+            for package in ("torch", "torchvision", "timm", "transformers", "onnxscript"):
+                pytest.importorskip(package, reason=f"exporting {name} needs {package}")
+            from tests.heavy.torch_models import export
+
+            folder.mkdir(parents=True, exist_ok=True)
+            export(path.stem, folder)
+        return path
+
+    return find_or_export
+
+
+def validated(path, out):
+    bundle = dlarun.build(path, backends=DLA_BACKENDS, out=out)
+    assert set(bundle.backends) == set(DLA_BACKENDS)
+    found = dlarun.validate(bundle)
+    assert found["complete"], found
+    return bundle
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_classifiers_go_whole_into_one_loadable(exported, name, tmp_path):
+    assert dlarun.check(exported(name))["resident_after_rewrites"]
+    bundle = validated(exported(name), tmp_path / "bundle")
+    assert not bundle.split
+    assert [port.shape for port in bundle.outputs] == [(1, 1000)]
+
+
+def test_a_detector_goes_up_to_its_decode_step(exported, tmp_path):
+    bundle = validated(exported("detector"), tmp_path / "bundle")
+    assert [port.shape for port in bundle.outputs] == [(1, 84, 8400)]
+    maps = sorted(layout.shape for name, layout in bundle.layouts.items() if name != "input")
+    assert maps == [(1, 144, size, size) for size in (20, 40, 80)]
+    assert {row["stage"] for row in bundle.placement} == {"dla", "post"}
+    assert not {"Split", "Slice"} & {row["op"] for row in bundle.placement if row["stage"] == "dla"}
+
+
+def test_a_transformer_is_refused_in_a_few_words(exported):
+    with pytest.raises(dlarun.BuildError, match=r"does not suit the DLA.*LayerNormalization") as caught:
+        dlarun.build(exported("transformer"), backends=["hybrid"])
+    assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
+def test_the_classic_networks_rewrite_into_one_part(path):
+    """Their weights are all one value and overflow FP16, so there are no numbers to validate."""
+    parts = split(rewrite(load_model(path), Target()).model, Target())
+    assert (parts.pre, parts.post, parts.share) == (None, None, 1)
+    onnx.checker.check_model(parts.dla)
