@@ -1,4 +1,7 @@
-"""Q/DQ graphs are checked by running them, and against ONNX Runtime's own quantizer."""
+"""Q/DQ graphs are checked by running them, and against ONNX Runtime's own quantizer.
+
+They run in FP32, since ONNX Runtime 1.19 misrounds a QuantizeLinear in FP16.
+"""
 
 import numpy as np
 import onnx
@@ -8,6 +11,7 @@ from onnxruntime import quantization as ort
 
 from dlarun.errors import UsageError
 from dlarun.model.dataflow import Dataflow
+from dlarun.model.half import to_float
 from dlarun.model.load import input_ports, load_model, output_ports
 from dlarun.model.nets import Net
 from dlarun.model.qdq import has_qdq, strip_qdq, to_qdq, unquantized_layers
@@ -31,7 +35,7 @@ def test_graph_is_symmetric_half_and_computes_what_the_simulation_does(make):
         elif node.op_type == "Conv":
             assert node.input[1] not in constants
             assert constants[node.input[2]].dtype == "float16"
-    assert error(run(graph, inputs), run(rounded(model, scales, fp16_layers), inputs)) < 0.02
+    assert error(run(to_float(graph), inputs), run(rounded(model, scales, fp16_layers), inputs)) < 0.02
 
 
 def test_int8_inputs_and_outputs():
@@ -43,7 +47,7 @@ def test_int8_inputs_and_outputs():
         ("x", "int8"),
         ("y", "int8"),
     ]
-    raw = run(graph, [{"x": np.clip(np.rint(x["x"] / scales["x"]), -128, 127)} for x in inputs])
+    raw = run(to_float(graph), [{"x": np.clip(np.rint(x["x"] / scales["x"]), -128, 127)} for x in inputs])
     assert error([{"y": x["y"] * scales["y"]} for x in raw], run(model, inputs)) < 0.04
     with pytest.raises(UsageError, match="'y' has no scale"):
         to_qdq(model, {"x": 0.1}, (), {"y"})
@@ -71,7 +75,7 @@ def test_old_opsets_with_split_and_mean():
     model, inputs = net.finish({"y": net.op("ReduceMean", net.op("Max", a, b), axes=[2, 3])}), noise(8)
     graph = to_qdq(model, quantize(model, inputs).scales)
     onnx.checker.check_model(graph, full_check=True)
-    assert error(run(graph, inputs[:1]), run(model, inputs[:1])) < 0.05
+    assert error(run(to_float(graph), inputs[:1]), run(model, inputs[:1])) < 0.05
 
 
 class Reader(ort.CalibrationDataReader):
