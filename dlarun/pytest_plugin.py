@@ -38,7 +38,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     joined = _join_paths(given, config.option.file_or_dir)
     if len(joined) == len(given):
         return None
-    return pytest.main(joined, list(config.invocation_params.plugins or ()))
+    quiet = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"  # as they are, by now
+    return pytest.main([quiet, *joined], list(config.invocation_params.plugins or ()))
 
 
 def _join_paths(arguments: Sequence[str], tests: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 from dlarun.board.libraries import libraries
 from dlarun.board.provenance import provenance
 from dlarun.board.turns import board_turn
+from dlarun.builder.bundle import Bundle
 from dlarun.commands.build import resolve
 from dlarun.errors import BuildError, FileError, UsageError
 from dlarun.formats.sniff import sniff
@@ -189,7 +190,9 @@ class Comparison:
         results = self.results
         results["verdicts"] = verdicts(results)
         statuses = {row["status"] for row in results["rows"]}
-        results["ok"] = "failed" not in statuses and not results["interrupted"]
+        # To time nothing at all is no success, except that most machines have no power monitor.
+        measured = "ok" in statuses or self.studies == (Power.study,)
+        results["ok"] = measured and "failed" not in statuses and not results["interrupted"]
         return results
 
     def finish(self) -> Results:
@@ -209,7 +212,7 @@ class Comparison:
 
 def unique_name(source: StrPath, taken: Sequence[str]) -> str:
     """A model is called after its file. Exporters call them all model.onnx, so repeats get a number."""
-    stem = Path(os.path.abspath(source)).stem
+    stem = Bundle.load(source).name if os.path.isdir(source) else Path(source).stem
     return next(name for n in count(1) if (name := f"{stem}-{n}" if n > 1 else stem) not in taken)
 
 

@@ -106,8 +106,8 @@ def keep_input(feeds: Arrays) -> Path:
     return path
 
 
-def diagnosis(bundle: Bundle, feeds: Arrays) -> str:
-    """Which layers lose the accuracy on this input, by simulation. Empty when there is no model to ask."""
+def diagnosis(bundle: Bundle, inputs: Sequence[Arrays]) -> str:
+    """Which layers lose the accuracy on these inputs, by simulation. Empty when there is no model to ask."""
     model = bundle.rewritten_model or bundle.reference_model
     if model is None or bundle.timing_only:
         return ""
@@ -115,7 +115,7 @@ def diagnosis(bundle: Bundle, feeds: Arrays) -> str:
     from dlarun.model.load import load_model
 
     try:
-        return str(diagnose(load_model(model), [feeds], bundle.scales or None, bundle.fp16_layers)["text"])
+        return str(diagnose(load_model(model), inputs, bundle.scales or None, bundle.fp16_layers)["text"])
     except DlarunError as error:
         return f"The layers could not be simulated: {error}"
 
@@ -128,4 +128,5 @@ def explain(bundle: Bundle, cases: Cases, judgement: Judgement, diagnose: bool =
     except DlarunError as error:
         kept = f"The input could not be kept: {error}"
     reason = judgement.reason[:1].upper() + judgement.reason[1:]
-    return f"{reason}. {kept} {diagnosis(bundle, feeds) if diagnose else ''}".rstrip()
+    inputs = [feeds, *(other for other in cases.inputs if other is not feeds)]
+    return f"{reason}. {kept} {diagnosis(bundle, inputs) if diagnose else ''}".rstrip()

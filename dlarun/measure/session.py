@@ -20,7 +20,7 @@ _SLOW_IMPORTS = ("onnx", "onnxruntime", "cuda.bindings.driver")
 
 def imported() -> list[str]:
     """The modules of this process that a later worker for the same job can import ahead of its turn."""
-    if "numba" in sys.modules:  # this one compiled kernels, which later workers find in the cache
+    if "llvmlite" in sys.modules:  # this one compiled kernels, which later workers find in the cache
         return []
     return [name for name in sys.modules if name in _SLOW_IMPORTS or name.startswith("dlarun.")]
 

@@ -126,7 +126,7 @@ class Trial:
         return None
 
     def board_state(self) -> BoardState:
-        flags = sensors.disturbances(self._snapshots)
+        flags = sensors.disturbances(self._snapshots) if self.running else []
         if self.running and self.finished < self.rounds:
             flags.append(f"interrupted after {self.finished} of {self.rounds} rounds")
         return BoardState(model=self.subject.name, study=self.study, snapshots=self._snapshots, flags=flags)

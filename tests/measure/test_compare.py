@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 import dlarun
@@ -142,6 +143,25 @@ class TestOneRound:
         emulator("cores=0")
         results = dlarun.compare(model, backends=["standalone", "gpu"], **QUICK)
         assert results["ok"] and statuses(results) == {"standalone": "skipped", "gpu": "ok"}
+
+    def test_timing_nothing_is_no_success(self, bundle):
+        results = dlarun.compare(bundle.artifact("hybrid"), backends="tensorrt")
+        assert statuses(results) == {"tensorrt": "skipped"} and not results["ok"]
+
+    def test_an_overflow_names_its_layer(self, model, tmp_path):
+        loud = onnx.load(model)
+        weights = next(w for w in loud.graph.initializer if w.name == loud.graph.node[0].input[1])
+        weights.CopyFrom(
+            onnx.numpy_helper.from_array(np.full(weights.dims, 30_000, np.float32), weights.name)
+        )
+        onnx.save(loud, tmp_path / "loud.onnx")
+        (row,) = dlarun.compare(tmp_path / "loud.onnx", backends="hybrid")["rows"]
+        assert row["status"] == "failed" and loud.graph.node[0].name in row["reason"]
+
+    def test_a_bare_engine_with_gpu_layers_gets_the_fallback_row(self, split_model):
+        engine = dlarun.build(split_model, backends=["fallback"]).artifact("fallback")
+        row = by_backend(dlarun.compare(engine, onnx=split_model, **QUICK))["fallback"]
+        assert row["valid"] and row["metrics"]["handovers"]
 
     def test_the_command_prints_json_and_exits_by_the_rows(self, model, emulator, capfd, tmp_path):
         command = ["compare", str(model), "--backend", "Hybrid,gpu", "--seconds", "0.002"]

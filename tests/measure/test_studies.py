@@ -6,7 +6,6 @@ import pytest
 import dlarun
 from dlarun.measure import energy, neighbours, page_cache
 from dlarun.measure.contestant import Contestant
-from dlarun.measure.session import Session
 from dlarun.measure.studies import paced
 from dlarun.reporting.results import load_results
 from dlarun.runners.modes import MEMORY_MODES
@@ -163,18 +162,22 @@ class TestOnABoard:
     def tree(self, request, monkeypatch, tmp_path):
         module, rail = request.param
         tree = install(monkeypatch, tmp_path / "root", module)
-        time_frames = Session.time
+        send, receive = Contestant.send, Contestant.receive
 
-        def drawing_power(self, *args):
-            tree.set_power_mw(rail, 3000)
-            block = time_frames(self, *args)
+        def draw_power(self, method, *args):
+            tree.set_power_mw(rail, 3000 if method in ("time", "time_arrivals") else 1000)
+            send(self, method, *args)
+
+        def go_idle(self, *args, **keywords):
             tree.set_power_mw(rail, 1000)
-            return block
+            return receive(self, *args, **keywords)
 
-        monkeypatch.setattr(Session, "time", drawing_power)
+        monkeypatch.setattr(Contestant, "send", draw_power)
+        monkeypatch.setattr(Contestant, "receive", go_idle)
         monkeypatch.setattr(Contestant, "emulated", False)
-        monkeypatch.setattr(energy, "BLOCK_S", 0.1)
-        monkeypatch.setattr(energy, "SETTLE_S", 0.1)
+        monkeypatch.setattr("dlarun.measure.contestant._WARM_UP_S", 0)
+        monkeypatch.setattr(energy, "BLOCK_S", 0.03)
+        monkeypatch.setattr(energy, "SETTLE_S", 0)
         tree.rail = rail
         return tree
 
@@ -185,8 +188,17 @@ class TestOnABoard:
         (row,) = study("power", backends="hybrid", wait="spin", emulate=True).values()
         found = row["energy"]
         assert tree.rail in found["rail"].split("+") and row["wait"] == "block"
-        rise_mw = found["busy_mw"] - found["idle_mw"]
-        assert 0 < rise_mw <= 2000 and found["mj_per_frame"] == pytest.approx(rise_mw / row["throughput_fps"])
+        assert found["busy_mw"] - found["idle_mw"] == 2000
+        assert found["mj_per_frame"] == pytest.approx(2000 / row["throughput_fps"])
+
+    def test_shared_and_paced_blocks_divide_by_their_own_frames(self, study, tree, monkeypatch):
+        rows = study("concurrency", backends="hybrid", emulate=True)
+        assert rows["dla0 together"]["energy"] == rows["dla1 together"]["energy"]
+        assert all(row["energy"] for row in rows.values())
+        monkeypatch.setattr(paced, "IDLE_GAP_S", 0.01)
+        rows = study("paced", backends="hybrid", fps=10, emulate=True)
+        assert [variant for variant, row in rows.items() if row["energy"]] == ["10 fps block alone"]
+        assert rows["10 fps block alone"]["energy"]["mj_per_frame"] >= 2000 / 10
 
     @pytest.mark.parametrize(("wait", "measured"), [("block", True), ("spin", False)])
     def test_other_studies_add_energy_with_blocking_waits(self, study, tree, wait, measured):

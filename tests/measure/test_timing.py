@@ -3,7 +3,6 @@ import gc
 import numpy as np
 import pytest
 
-from dlarun.errors import Unavailable
 from dlarun.measure import timing
 from dlarun.measure.studies.concurrency import overlap
 from dlarun.measure.timing import Block, time_arrivals, time_calls, time_stages
@@ -77,5 +76,4 @@ def frames(*edges):
 def test_only_frames_inside_the_common_window_count():
     early, late = overlap([frames(0, 10, 20, 30, 40), frames(15, 25, 35, 45)])
     assert (early.starts_ns.tolist(), late.starts_ns.tolist()) == ([20, 30], [15, 25])
-    with pytest.raises(Unavailable, match="No whole frame"):
-        overlap([frames(0, 10), frames(20, 30)])
+    assert not overlap([frames(0, 10), frames(20, 30)])

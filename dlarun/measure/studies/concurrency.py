@@ -25,14 +25,14 @@ _LEAD_NS = 20_000_000  # for every worker to hear when to start
 
 
 def overlap(blocks: Sequence[Block]) -> list[Block]:
-    """Of each block, the frames that ran wholly while all the others were at work."""
+    """Of each block, the frames that ran wholly while the others were at work. Empty if one has none."""
     opens = max(block.starts_ns[0] for block in blocks)
     closes = min(block.ends_ns[-1] for block in blocks)
     windows = []
     for block in blocks:
         inside = (block.starts_ns >= opens) & (block.ends_ns <= closes)
         if not inside.any():
-            raise Unavailable("No whole frame ran while all devices were busy. Raise --seconds.")
+            return []
         windows.append(
             Block(block.starts_ns[inside], block.ends_ns[inside], round(block.cpu_ns * inside.mean()))
         )
@@ -124,7 +124,19 @@ class Concurrency(Trial):
         working = [contestant for contestant in devices if contestant.error is None]
         try:
             self._require_company(working)
-            seconds = 2 * max(max(c.block_s, len(working) * 2 * c.frame_s) for c in working)
+            start_ns, windows = self._all_at_once(working)
+        except Unavailable as error:
+            for contestant in devices:
+                contestant.skipped.setdefault(f"{_device(contestant)} together", str(error))
+            return
+        energy = self.energy(working)
+        for contestant, window in zip(working, windows, strict=True):
+            measured = Round(window, metrics={"origin_ns": start_ns}, energy=energy)
+            contestant.rounds[f"{_device(contestant)} together"].append(measured)
+
+    def _all_at_once(self, working: list[Contestant]) -> tuple[int, list[Block]]:
+        usual_s = 2 * max(max(c.block_s, len(working) * 2 * c.frame_s) for c in working)
+        for seconds in (usual_s, 4 * usual_s, 16 * usual_s):  # a device may slow a great deal in company
             start_ns = perf_counter_ns() + _LEAD_NS
             for contestant in working:
                 with contestant.attempt():
@@ -134,15 +146,9 @@ class Concurrency(Trial):
                 with contestant.attempt():
                     blocks.append(contestant.receive(seconds))
             self._require_company([contestant for contestant in working if contestant.error is None])
-            windows = overlap(blocks)
-        except Unavailable as error:
-            for contestant in devices:
-                contestant.skipped.setdefault(f"{_device(contestant)} together", str(error))
-            return
-        energy = self.energy(working)
-        for contestant, window in zip(working, windows, strict=True):
-            measured = Round(window, metrics={"origin_ns": start_ns}, energy=energy)
-            contestant.rounds[f"{_device(contestant)} together"].append(measured)
+            if windows := overlap(blocks):
+                return start_ns, windows
+        raise Unavailable("No whole frame ran while all devices were busy. Raise --seconds.")
 
     def _require_company(self, working: list[Contestant], at_least: int = 2) -> None:
         """Rounds count as one measurement only if the same devices took part in all."""
