@@ -12,7 +12,7 @@ _PREFIX = re.compile(
     r"(?:(?:[^\[]*\[){1,8}?([VIWEF])\]|\[?(VERBOSE|INFO|WARNING|ERROR|INTERNAL_ERROR)[\]:]:?)"
     r"(?: \[TRT\]:?)?\s*"
 )
-_VERDICT_HINT = re.compile("on DLA|Switching|Splitting DLA|DLA validation|by DLA")
+_SWITCH = re.compile("Switching|Splitting DLA|DLA validation|by DLA")
 _VERDICTS = [
     re.compile(pattern)
     for pattern in (
@@ -61,7 +61,7 @@ class Refusals:
 
     def feed(self, severity: str, message: str) -> list[str]:
         """The messages that this one accounts for: itself and its reasons if it is a verdict, else none."""
-        if "DLA" in message and _VERDICT_HINT.search(message):
+        if "on DLA" in message or _SWITCH.search(message):
             for pattern in _VERDICTS:
                 if match := pattern.search(message):
                     return [*self._record(match.groupdict()), message]
@@ -71,14 +71,16 @@ class Refusals:
 
     def _record(self, verdict: dict[str, str]) -> list[str]:
         name = verdict["name"]
-        given = {message: reason for message in self._recent if (reason := _reason_for(name, message))}
-        reasons = list(given.values())
-        self._recent.clear()
+        used, reasons = [], []
+        while self._recent:
+            if (reason := _reason_for(name, message := self._recent.popleft())) and reason not in reasons:
+                used.append(message)
+                reasons.append(reason)
         if "reason" in verdict:
             reasons.append(f"{verdict['reason']}.")
         _, kind, reason = self.found.get(name, (name, None, None))
         self.found[name] = Refusal(name, kind or verdict.get("type"), reason or " ".join(reasons) or None)
-        return list(given)
+        return used
 
 
 def _reason_for(name: str, message: str) -> str | None:

@@ -112,7 +112,9 @@ def _read_container(plan: memoryview) -> tuple[tuple[int, ...], int, tuple[Secti
     entries = _SECTION.iter_unpack(table[: len(table) - len(table) % _SECTION.size])
     sections = tuple(Section(tag.decode("latin-1"), offset, length) for tag, offset, length in entries)
     if not 0 < count <= MAX_SECTIONS or any(section.offset + section.size > size for section in sections):
-        raise FileError("The engine is damaged: its sections do not fit its length. Copy or build it again.")
+        if size != len(plan):
+            raise FileError("The engine's header is damaged: its lengths disagree. Copy or build it again.")
+        sections = ()  # the length is right, so the table may only be in a form that we do not know
     return tuple(version), size, sections
 
 

@@ -67,15 +67,15 @@ def _chunks(view: memoryview) -> Iterator[str]:
 
 def _lines_with_clues(text: str) -> list[tuple[int, int]]:
     """A search for each clue is far quicker than a look at each line, since most lines say nothing."""
-    starts = {}
+    ends = set()
     for clue in _CLUES:
         at = text.find(clue)
         while at >= 0:
             if (end := text.find("\n", at)) < 0:
                 end = len(text)
-            starts[text.rfind("\n", 0, at) + 1] = end
+            ends.add(end)
             at = text.find(clue, end)
-    return sorted(starts.items())
+    return [(text.rfind("\n", 0, end) + 1, end) for end in sorted(ends)]
 
 
 def _last_line(text: str, end: int) -> str:

@@ -45,9 +45,11 @@ def test_sections_in_an_unknown_form_are_no_damage():
 
 
 @pytest.mark.parametrize("at", [15, 47, 55])
-def test_a_damaged_section_table_is_refused(at):
+def test_an_odd_section_table_is_refused_only_with_a_wrong_length(at):
     data = bytearray(made.plan())
     data[at] = 1
+    assert read_engine(data).sections == ()
+    data[16] += 1
     with pytest.raises(FileError, match="damaged"):
         read_engine(data)
 
