@@ -17,7 +17,7 @@ from dlarun.board.system import read
 # Our name for a package, and the distributions that may provide it.
 _PACKAGES = {
     "numpy": ("numpy",),
-    "numba": ("numba",),
+    "llvmlite": ("llvmlite",),
     "onnx": ("onnx",),
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
     "cuda_python": ("cuda-bindings", "cuda-python"),

@@ -4,11 +4,14 @@ import json
 import os
 from typing import Any
 
+from tqdm import tqdm
+
 from dlarun.board.libraries import Emulate
 from dlarun.board.turns import board_turn
 from dlarun.checkup.diagnosis import diagnose
 from dlarun.checkup.privacy import impersonal
 from dlarun.checkup.workshop import Workshop, workshop
+from dlarun.reporting.progress import step
 from dlarun.storage import StrPath, write_atomically
 
 FORMAT_VERSION = 1
@@ -21,8 +24,6 @@ def _save(report: dict[str, Any], path: StrPath) -> None:
 
 def _selftest(shop: Workshop, report: dict[str, Any], path: StrPath) -> None:
     """Saves before every step, so that the file names the one that hung the board, if one does."""
-    from tqdm import tqdm
-
     from dlarun.checkup.selftest import SelfTest
 
     test = SelfTest(shop, report)
@@ -30,10 +31,10 @@ def _selftest(shop: Workshop, report: dict[str, Any], path: StrPath) -> None:
     report["selftest"] = done
     try:
         with board_turn(), tqdm(test.steps(), desc="Self-test", leave=False, disable=None) as steps:
-            for step in steps:
-                done["stopped_at"] = step.labels
+            for one in steps:
+                done["stopped_at"] = one.labels
                 _save(report, path)
-                done[step.section].append(test.perform(step))
+                done[one.section].append(test.perform(one))
         done["stopped_at"] = None
     except KeyboardInterrupt:
         report["interrupted"] = True
@@ -50,7 +51,8 @@ def doctor(selftest: bool = False, save: StrPath | None = None, emulate: Emulate
     """
     path = save or (SELFTEST_FILE if selftest else None)
     with workshop(emulate) as shop:
-        report = {"format_version": FORMAT_VERSION, **diagnose(shop), "interrupted": False}
+        with step("Loading each library"):
+            report = {"format_version": FORMAT_VERSION, **diagnose(shop), "interrupted": False}
         if path and selftest:
             _selftest(shop, report, path)
         elif path:

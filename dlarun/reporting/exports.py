@@ -18,7 +18,7 @@ from dlarun.reporting.wording import machine
 # An underscore inside a word and a bracket that starts no link are plain already.
 _MARKUP = re.compile(r"[\\`*<>|&~#$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)")
 _FORMULA = re.compile(r"\s*[=+\-@]")
-_NESTED = ("accuracy", "stages_us", "samples_ns", "energy", "metrics")
+_NESTED = ("accuracy", "stages_us", "samples_ns", "energy", "metrics", "timeline", "remainder")
 
 
 def _escaped(text: str) -> str:
@@ -65,7 +65,7 @@ def flat_rows(report: Report) -> list[dict[str, Any]]:
         record["outputs"] = outcome(row)
         record |= {key: (fields["energy"] or {}).get(key) for key in Energy.__annotations__}
         record |= {f"stage_{name}_us": value for name, value in row["stages_us"].items()}
-        metrics = [key for key in Metrics.__annotations__ if key in row["metrics"] and key != "timeline"]
+        metrics = [key for key in Metrics.__annotations__ if key in row["metrics"] and key not in _NESTED]
         record |= {"device_model" if key == "model" else key: row["metrics"][key] for key in metrics}
         records.append(record | ({"change": change["verdict"], "ratio": change["ratio"]} if change else {}))
     return records

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dlarun.ports import DLA_BACKENDS
 from dlarun.reporting.judge import Judge, Race
 from dlarun.reporting.results import Row
-from dlarun.reporting.rows import grouped, label, p50
+from dlarun.reporting.rows import grouped, label, p50, rest_on_cpu
 from dlarun.reporting.wording import WAITS, duration, listed, number, relative
 
 # The monitors are coarse and energy has no interval, so a smaller gap is a tie.
@@ -71,6 +71,8 @@ def latency(judge: Judge, rows: list[Row]) -> Finding:
             whole.clauses.insert(1, f"from submit to done, {winner['backend']} is the fastest")
         elif whole.winner and not winner:
             whole.clauses.insert(1, "from submit to done no path is ahead")
+    if on_cpu := rest_on_cpu(rows):
+        whole.clauses.append(f"with {listed(on_cpu)} the layers off the DLA run on the CPU")
     return whole
 
 
@@ -115,8 +117,11 @@ def cold_start(judge: Judge, rows: list[Row]) -> Finding:
     savings = {}
     for row in sorted(rows, key=p50):
         lever, usual = row["metrics"].get("lever"), cached.get(row["backend"])
-        if lever and usual and judge.compare(row, usual)["verdict"] == "slower":
-            savings[lever] = f"{lever} saves {row['backend']} {duration(p50(row) - p50(usual))}"
+        if not (lever and usual):
+            continue
+        effect = {"slower": "saves", "faster": "costs"}.get(judge.compare(row, usual)["verdict"])
+        if effect:  # the row is without the lever
+            savings[lever] = f"{lever} {effect} {row['backend']} {duration(abs(p50(row) - p50(usual)))}"
     return Finding([*clauses, listed(savings.values()) if savings else ""], winner)
 
 

@@ -133,7 +133,7 @@ def timeline(rows: Sequence[Row]) -> Axes:
     axes = _time_lanes(labels, "on a common clock", end - start)
     for lane, (row, spans) in enumerate(zip(rows, frames, strict=True)):
         shown = [(begin - start, finish - begin) for begin, finish in spans if begin < end]
-        _bar(axes, shown, lane, 0.66, colour(row), row)
+        _bar(axes, shown, lane, 0.66, [colour(row), f"{colour(row)}88"], row)  # every other frame is paler
     axes.set_xlim(0, max(end - start, 1))
     return axes
 

@@ -18,6 +18,7 @@ _SAVE = "Save them with `dlarun compare --save`."
 # The next five describe open dicts: any key may be missing or added, but one that is there has this type.
 class Metrics(TypedDict, total=False):
     handovers: int | None
+    remainder: dict[str, str] | None
     peak_mib: float | None
     python_mib: float | None
     second_model_us: float | None

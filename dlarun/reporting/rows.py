@@ -59,6 +59,13 @@ def outcome(row: Row) -> str:
     return "skipped" if row["status"] == "skipped" else "valid" if row["valid"] else UNCHECKED
 
 
+def rest_on_cpu(rows: Iterable[Row]) -> list[str]:
+    """The backends that ran a split model's other layers on the CPU, if others ran them on the GPU."""
+    places = {row["backend"]: set((row["metrics"].get("remainder") or {}).values()) for row in rows}
+    mixed = any("gpu" in where for where in places.values())
+    return [backend for backend, where in places.items() if mixed and "cpu" in where]
+
+
 def samples_us(row: Row, series: str = "infer") -> list[Array]:
     """One array for each round."""
     return [np.array(times, np.float64) / 1000 for times in row["samples_ns"].get(series, ()) if times]

@@ -13,6 +13,7 @@ from dlarun.reporting.rows import (
     is_timed,
     label,
     outcome,
+    rest_on_cpu,
     runs_on,
     stage_names,
     trials,
@@ -22,6 +23,7 @@ from dlarun.reporting.wording import WAITS, listed, number, percent, ratio_with_
 EMULATION = (
     "Emulated rows ran on the CPU. Their outputs are checked for real, but their times say nothing of a DLA."
 )
+_SHORTER = {"interpreter": "Python", "first_result": "result"}  # so that the phases fit a terminal
 
 Columns = dict[str, Callable[[Row], str | None]]
 
@@ -89,7 +91,10 @@ def _stage(*names: str, divisor: float = 1) -> Callable[[Row], str | None]:
 
 
 def _stages(rows: list[Row], divisor: float = 1) -> Columns:
-    return {name.replace("_", " "): _stage(name, divisor=divisor) for name in stage_names(rows)}
+    return {
+        _SHORTER.get(name, name.replace("_", " ")): _stage(name, divisor=divisor)
+        for name in stage_names(rows)
+    }
 
 
 def _series(judge: Judge, series: str) -> Callable[[Row], str | None]:
@@ -227,17 +232,21 @@ def _reason(row: Row) -> str | None:
     return reason and f"{'failed' if failed(row) else outcome(row)}: {reason}"
 
 
+def _named(chosen: list[Row], rows: list[Row]) -> Iterator[str]:
+    for backend, group in grouped(chosen, lambda row: row["backend"]).items():
+        whole = len(group) == sum(row["backend"] == backend for row in rows)
+        yield backend if whole else f"{backend} ({', '.join(row['variant'] for row in group)})"
+
+
 def _notes(trial: Trial) -> Iterator[str]:
     rows = trial.rows
     if trial.study == "latency" and trial.model["split"]:
         yield f"{placement_summary(trial.model)} For DLA backends, submit to done is the DLA part alone."
+        if exceptions := rest_on_cpu(rows):
+            yield f"With {listed(exceptions)}, the layers off the DLA run on the CPU instead."
     for reason, group in grouped(rows, _reason).items():
         if reason:
-            whole = {row["backend"] for row in rows} - {
-                row["backend"] for row in rows if _reason(row) != reason
-            }
-            names = listed(row["backend"] if row["backend"] in whole else label(row) for row in group)
-            yield f"{names} {reason}"
+            yield f"{listed(_named(group, rows))} {reason}"
     for row in rows:
         if (count := row["metrics"].get("handovers")) is not None:
             yield f"{label(row)} makes {count} DLA-GPU hand-over{'s' * (count != 1)} a frame."
@@ -246,6 +255,8 @@ def _notes(trial: Trial) -> Iterator[str]:
         yield f"Not on a Jetson: {listed(absent)}."
     if any(row["metrics"].get("neighbour_on") == "cpu" for row in rows):
         yield "The neighbour is a stand-in that loads the CPU, not a GPU."
+    if any(row["metrics"].get("scenario") == "pool" for row in rows if is_timed(row)):
+        yield "A Pool's time for a frame includes the wait in its queue."
     if rails := [row["energy"]["rail"] for row in rows if row["energy"]]:
         yield f"Energy is the rise over idle on {listed(rails)}."
 

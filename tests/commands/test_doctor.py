@@ -1,6 +1,7 @@
 import getpass
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -77,6 +78,10 @@ def jetson(monkeypatch, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     return lambda module="agx-orin": Jetson(monkeypatch, tmp_path / "board", module)
+
+
+def set_emulator(monkeypatch, settings):
+    monkeypatch.setenv("DLARUN_EMULATOR", f"{os.environ.get('DLARUN_EMULATOR', '')},{settings}")
 
 
 def statuses(report):
@@ -156,7 +161,7 @@ def test_the_wrong_cuda_python_and_a_library_that_aborts(jetson):
     board.tree.write("site/cuda/bindings/__init__.py", '__version__ = "13.2.0"')
     board.library("libnvscibuf.so.1", "void abort(); __attribute__((constructor)) void start() { abort(); }")
     report = dlarun.doctor()
-    assert "cuda-bindings>=12.9.11,<13" in reason(report, "hybrid")
+    assert re.search(r"cuda-python 13.2.0 .* .cuda-bindings>=12.9.*,<13", reason(report, "hybrid"))
     assert (report["backends"]["standalone"]["cause"], "signal 6" in reason(report, "standalone")) == (
         "NvSci",
         True,
@@ -184,7 +189,7 @@ def test_selftest_reports_a_faulty_backend_and_survives_ctrl_c(monkeypatch, tmp_
         return [*chosen, steps[-1]._replace(work=interrupt)]
 
     monkeypatch.setattr(SelfTest, "steps", few)
-    monkeypatch.setenv("DLARUN_EMULATOR", "fault=unwritten,fault_on=hybrid,handle_limit_status=3")
+    set_emulator(monkeypatch, "fault=unwritten,fault_on=hybrid,handle_limit_status=3")
     monkeypatch.chdir(tmp_path)
     assert main(["doctor", "--selftest", "--emulate"]) == 130
     assert "hybrid 1 failed: It ran, but is not valid" in capfd.readouterr().out
@@ -216,6 +221,6 @@ def test_messages_lose_personal_details_but_keep_their_fix(monkeypatch):
 
 @pytest.mark.parametrize(("sticky", "words"), [(1, "which sticks"), (0, "which is cleared")])
 def test_selftest_reads_the_status_of_a_timeout(monkeypatch, sticky, words):
-    monkeypatch.setenv("DLARUN_EMULATOR", f"fault=timeout,timeout_status=7,sticky_errors={sticky}")
+    set_emulator(monkeypatch, f"fault=timeout,timeout_status=7,sticky_errors={sticky}")
     bundle = tiny.build(True, tiny.convolutions, {"backends": ["standalone"]})
     assert call_in_worker(cudla_questions.timeout, True, bundle).startswith(f"status 0x7, {words}")

@@ -1,5 +1,6 @@
 import copy
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,17 @@ from dlarun.reporting.verdicts import verdicts
 from tests.reporting.made_up import SPLIT, awkward, every_study, results
 
 WHOLE = results(*every_study(samples=2, rounds=6), **SPLIT)
+
+
+def test_a_real_file_of_version_1_keeps_opening():
+    """`dlarun compare` saved it: every study of a split model, on the emulator. Never regenerate it."""
+    loaded = load_results(Path(__file__).with_name("results-v1.json"))
+    assert len({row["study"] for row in loaded["rows"]}) == 6
+    assert [verdict["scope"] for verdict in verdicts(loaded)][:2] == ["end to end", "dla part"]
+    report = make_report([Source("v1", loaded)])
+    for render in (render_report, render_markdown, render_page):
+        assert "2,388" in render(report)
+    assert render_page(report).count("<svg") == 7
 
 
 def test_round_trip_even_through_a_windows_editor(tmp_path):

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from dlarun.reporting.results import new_row
-from tests.reporting.made_up import ORIN, RAIL, SPLIT, device, energy, every_study, results, row
+from tests.reporting.made_up import ORIN, RAIL, SPLIT, device, energy, every_study, results, row, start
 
 PATHS = ("tensorrt", "hybrid", "standalone")
 
@@ -150,6 +150,18 @@ def test_each_study_ends_in_one_sentence(study, winner, phrases):
     assert ". " not in found["text"]
     for phrase in phrases:
         assert phrase in found["text"]
+
+
+def test_a_lever_that_costs_time_is_named():
+    found = verdict(start("tensorrt", 2e6), start("tensorrt", 1.5e6, "without tactic_sources"))
+    assert re.search(r"tactic_sources costs tensorrt [45]\d\d ms", found["text"])
+
+
+def test_a_backend_that_runs_the_rest_on_the_cpu_is_named():
+    places = {"hybrid": "gpu", "standalone": "cpu"}
+    rows = [row(name, 900, metrics={"remainder": {"post": place}}) for name, place in places.items()]
+    whole, _ = results(*rows, **SPLIT)["verdicts"]
+    assert "with standalone the layers off the DLA run on the CPU" in whole["text"]
 
 
 def test_close_energies_tie():
