@@ -52,7 +52,7 @@ class Pool:
     """Runs one bundle on several devices at once, giving each frame to whichever is free.
 
     `backend` is the DLA cores' backend; other keywords go to `dlarun.open`. At most `queue_size` frames wait
-    for a device, by default two for each. While `map` waits for a slow device the others run ahead, by at
+    for a device, by default four for each. While `map` waits for a slow device the others run ahead, by at
     most `window` frames: by default 256 MiB of outputs, and 16 to 512 frames. Arrays are copied as they are
     taken, so that a camera may reuse its buffer; `copy=False` saves that copy.
     """
@@ -71,7 +71,7 @@ class Pool:
         check_devices(devices)
         if backend is not None and backend not in DLA_BACKENDS:
             raise UsageError(f"{backend!r} is not a DLA backend. Choose from {', '.join(DLA_BACKENDS)}.")
-        queue_size = 2 * len(devices) if queue_size is None else queue_size
+        queue_size = 4 * len(devices) if queue_size is None else queue_size
         if queue_size < 1 or (window is not None and window < 1):
             raise UsageError("queue_size and window must be 1 or more.")
         self._copy = copy
@@ -146,10 +146,8 @@ class _Crew:
     def __init__(self, runners: Mapping[str, Runner], queue_size: int, split: bool) -> None:
         self.frames = dict.fromkeys(runners, 0)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._vacancies: SimpleQueue[None] = SimpleQueue()  # a semaphore, without Semaphore's cost
-        for _ in range(queue_size):
-            self._vacancies.put(None)
-        self._lock = threading.Lock()
+        self._queue_size = queue_size
+        self._room = threading.Condition()
         self._stopped = False
         self._healthy = set(runners)
         self._threads = [
@@ -166,18 +164,19 @@ class _Crew:
 
     def add(self, feeds: Feeds) -> Future[Outputs]:
         future: Future[Outputs] = Future()
-        self._vacancies.get()
-        with self._lock:
+        with self._room:
+            while self._jobs.qsize() >= self._queue_size and not self._stopped:
+                self._room.wait()
             if self._stopped:
-                self._vacancies.put(None)
                 raise UsageError("This pool is closed. Make a new one.")
             self._jobs.put((feeds, future))
         return future
 
     def stop(self) -> None:
-        with self._lock:
+        with self._room:
             self._stopped = True
             self._jobs.put(None)
+            self._room.notify_all()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
@@ -186,7 +185,9 @@ class _Crew:
         """Jobs that were not cancelled, until the pool stops or, without `block`, the queue is empty."""
         with suppress(Empty):
             while job := self._jobs.get(block):
-                self._vacancies.put(None)
+                if self._jobs.qsize() <= self._queue_size // 2:  # waking the caller for each frame costs more
+                    with self._room:
+                        self._room.notify_all()
                 if job[1].set_running_or_notify_cancel():
                     yield job
             self._jobs.put(None)  # the next thread must see it too
@@ -237,7 +238,7 @@ class _Crew:
         """A faulted device takes no more frames. The last one to go fails whatever still comes."""
         error = DeviceError(f"{device}: {cause}", cause.call, cause.status)
         error.__cause__ = cause
-        with self._lock:
+        with self._room:
             self._healthy.remove(device)
             last = not self._healthy
         for _, future in taken:

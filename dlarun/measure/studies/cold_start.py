@@ -88,10 +88,10 @@ class ColdStart(Trial):
         contestant.host(ColdSession, spawned_ns)
         feeds = contestant.subject.cases.inputs[0]
         outputs, cost = contestant.call("first_result", feeds)
-        if variant == CACHED:
-            with suppress(Unavailable):
-                cost["second_model_us"] = contestant.call("second_model_ns", feeds, busy_s=OPENING_S) / 1e3
         contestant.check([outputs])
+        if variant == CACHED:
+            with suppress(DlarunError):  # a second copy may not fit, which is no fault of the first
+                cost["second_model_us"] = contestant.call("second_model_ns", feeds, busy_s=OPENING_S) / 1e3
         contestant.release()
         block = Block(np.array([0]), np.array([cost.pop("total_ns")]), cost.pop("cpu_ns"))
         phases_us = {name: ns / 1e3 for name, ns in cost.pop("phases_ns").items()}
