@@ -145,11 +145,11 @@ GENERAL = [
     Rule(
         NO,
         "it has a tensor of rank {}; the DLA needs rank 4",
-        lambda op, _: next((str(len(s)) for s in map(shape_of, op.tensors) if len(s) != 4), None),
+        lambda op, _: next((str(len(s)) for s in op.shapes if len(s) != 4), None),
     ),
-    within("batch", lambda op: (shape_of(v)[0] for v in op.tensors), 1, MAX_BATCH),
-    within("dimension", lambda op: (n for v in op.tensors for n in shape_of(v)[1:]), 1, MAX_DIMENSION),
-    Rule(NO, "it changes the batch", lambda op, _: len({shape_of(v)[0] for v in op.tensors}) > 1),
+    within("batch", lambda op: (shape[0] for shape in op.shapes), 1, MAX_BATCH),
+    within("dimension", lambda op: (n for shape in op.shapes for n in shape[1:]), 1, MAX_DIMENSION),
+    Rule(NO, "it changes the batch", lambda op, _: len({shape[0] for shape in op.shapes}) > 1),
 ]
 
 _FIXED = Rule(
@@ -158,12 +158,12 @@ _FIXED = Rule(
 _NEWER = Rule(NO, "it needs TensorRT 10 or later", lambda op, target: not target.has_newer_operators)
 _INT8_ONLY = Rule(NO, "the DLA has it only in INT8", lambda op, target: target.precision != "int8")
 _RECENT = Rule(MAYBE, "only recent releases of the DLA compiler have it")
-_FLAT = [Rule(NO, "it changes the rank, and such a reshape stays on the GPU")]
+_FLAT = [Rule(NO, "a reshape to another rank stays on the GPU")]
 _MEAN = since((11,), "the DLA has no average reduction", "an average reduction has built only on TensorRT 11")
 _QUANTIZER = since((11,), "the DLA takes scales, not Q/DQ nodes", "it must be symmetric, and is experimental")
 _PRODUCT = Rule(
     NO,
-    "it runs as a convolution, but the reshapes around it stay on the GPU",
+    "the reshapes around it stay on the GPU",
     lambda op, _: is_constant(op.input(1)),
 )
 _POOL = [
@@ -177,7 +177,7 @@ _ELEMENTWISE = [
     Rule(NO, "it broadcasts {}; the DLA broadcasts only NxCx1x1 and Nx1x1x1", _odd_broadcast),
     Rule(NO, "Xavier does not broadcast", lambda op, target: target.soc == "xavier" and _broadcasts(op)),
     Rule(MAYBE, "a constant of {} is not one value, one per channel or one per element", _odd_constant),
-    Rule(MAYBE, "it broadcasts, which only Orin is said to do", lambda op, _: _broadcasts(op)),
+    Rule(MAYBE, "broadcasting is unconfirmed in a loadable", lambda op, _: _broadcasts(op)),
 ]
 _SINGLE_VALUE = Rule(NO, "one operand must be a single constant", lambda op, _: not _is_single_value(op))
 _SLICING = Rule(MAYBE, "slices have failed in builds without GPU fallback")

@@ -26,6 +26,7 @@ Shapes = Mapping[str, Sequence[int]]
 # What every supported release of ONNX Runtime reads.
 _RUNTIME_OPSETS = (7, 21)
 _RUNTIME_IR_VERSIONS = (4, 10)
+_PLAIN_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIlLefd"}
 # Protocol buffers cannot hold more, and it is four times what one loadable may weigh by default.
 MAX_BYTES = 2**31 - 1
 
@@ -112,6 +113,8 @@ def _load_weights(model: onnx.ModelProto, path: Path) -> None:
     for tensor in tensors:
         try:
             external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
+            if len(tensor.raw_data) < int(_place(tensor).get("length", 0)):  # older releases let it pass
+                raise ValueError("The file is cut short.")
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise FileError(
                 f"Cannot read the weights of {path} from '{_place(tensor)['location']}': {error} "
@@ -219,8 +222,11 @@ def _apply_shape(value: onnx.ValueInfoProto, dims: Sequence[int], symbols: dict[
 
 def _close_dimensions(value: onnx.ValueInfoProto, symbols: dict[str, int]) -> None:
     tensor, name = value.type.tensor_type, value.name
-    if not tensor.elem_type:
-        raise FileError(f"Input '{name}' is not a tensor. Export the model with plain tensors as inputs.")
+    if tensor.elem_type not in _PLAIN_TYPES:
+        raise FileError(
+            f"Input '{name}' is not a tensor of FP32, FP16, FP64, integers or booleans. "
+            "Export the model with such inputs."
+        )
     if not tensor.HasField("shape"):
         raise UsageError(f"Input '{name}' has no shape. Give one with --shape {name}=DIMS.")
     for axis, dim in enumerate(tensor.shape.dim):

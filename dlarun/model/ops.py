@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ def known_shape(value: ir.Value) -> Shape | None:
     if value.shape is None:
         return None
     dims: Any = value.shape.dims
-    return dims if all(type(dim) is int for dim in dims) else None
+    return dims if ir.SymbolicDim not in map(type, dims) else None
 
 
 def shape_of(value: ir.Value) -> Shape:
@@ -63,13 +64,17 @@ class Op:
     def tensors(self) -> list[ir.Value]:
         return [*self.operands, *self.outputs]
 
+    @cached_property
+    def shapes(self) -> list[Shape]:
+        return [shape_of(value) for value in self.tensors]
+
     @property
     def is_static(self) -> bool:
         return all(known_shape(value) is not None for value in self.tensors)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        found = self.node.attributes.get(name)
-        return default if found is None else found.value
+        attributes = self.node.attributes
+        return attributes[name].value if name in attributes else default
 
     def input(self, index: int) -> ir.Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -119,7 +124,7 @@ class Op:
         )
         return -math.inf if low <= -65504 else low, math.inf if high >= 65504 else high
 
-    @property
+    @cached_property
     def window(self) -> list[Axis]:
         """Of a convolution or pool, with `auto_pad` worked out."""
         rank = len(self.shape) - 2

@@ -2,7 +2,9 @@
 
 import onnx
 from onnx import helper, inliner, numpy_helper, version_converter
+from onnx.shape_inference import InferenceError
 
+from dlarun.errors import FileError
 from dlarun.model.protos import adopt, all_graphs, name_nodes, opset_of, reads, weightless
 from dlarun.model.shapes import infer_shapes
 
@@ -29,12 +31,7 @@ def move_opset(model: onnx.ModelProto, oldest: int = OLDEST, newest: int = NEWES
     bare = weightless(model)
     try:
         bare = _raise(bare, oldest) if current < oldest else _lower(bare, newest)
-    except (
-        _Unconvertible,
-        RuntimeError,
-        version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ):
+    except (_Unconvertible, FileError, RuntimeError, version_converter.ConvertError, InferenceError):
         return False
     adopt(model, bare)
     name_nodes(model.graph)
@@ -76,11 +73,14 @@ def _lower(model: onnx.ModelProto, version: int) -> onnx.ModelProto:
     for graph in graphs:
         for node in graph.node:
             if not node.domain:
-                _respell(node, graph, types, constants)
+                if version < 18:
+                    _respell(node, graph, types, constants)
                 _fit_schema(node, current, version, constants)
     kept = [helper.make_opsetid(e.domain, e.version if e.domain else version) for e in model.opset_import]
     del model.opset_import[:]
     model.opset_import.extend(entry for entry in kept if entry.domain != _EXPANDED)
+    # Most newer versions of an operator only take more types, and this finds where those are used.
+    onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     return model
 
 
@@ -153,7 +153,7 @@ def _respell(
         if length % count:
             each = -(-length // count)
             supply(1, [each] * (count - 1) + [length - each * (count - 1)])
-    elif node.op_type == "Resize" and "axes" in given:
+    elif node.op_type == "Resize" and "axes" in given and b"tf_crop_and_resize" not in given.values():
         if len(node.input) > 3 and node.input[3]:
             supply(3, spread(values(3), given["axes"], shape))
         else:
@@ -188,6 +188,8 @@ def _fit_schema(
             _set(node, attribute.name, None)
         elif version < 19 and value in (b"half_pixel_symmetric", b"wrap"):
             raise _Unconvertible
+    if len(node.input) < old.min_input:
+        raise _Unconvertible
     while len(node.input) > old.max_input:
         name, role = node.input.pop(), new.inputs[len(node.input)].name
         if name and (role not in old.attributes or name not in constants):

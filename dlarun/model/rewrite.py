@@ -63,7 +63,7 @@ def rewrite(
 
     draft = _Draft(model, target, keep or (), refused)
     surgery = draft.operate()
-    if spared := _served_in_vain(surgery):
+    if surgery.served and (spared := _served_in_vain(surgery, judge_graph(surgery.model, target))):
         del surgery
         surgery = draft.operate(spared)
     applied = draft.applied(surgery)
@@ -91,7 +91,7 @@ def forecast(model: onnx.ModelProto, target: Target, refused: Collection[str] = 
         fixes = {
             fit.name: draft.moved for fit in fits.values() if fit.op == "Softmax" and fit.dla != NO
         } | fixes
-    if spared := _served_in_vain(surgery):
+    if spared := _served_in_vain(surgery, fits):
         surgery = draft.operate(spared)
         fits = judge_graph(surgery.model, target)
     return Forecast(draft.applied(surgery), fixes, Flow(surgery.graph, fits))
@@ -156,11 +156,8 @@ def _has_misfit(nodes: list[ir.Node], fits: dict[ir.Node, LayerFit]) -> bool:
     return any(fits[node].dla == NO for node in nodes)
 
 
-def _served_in_vain(surgery: Surgery) -> set[str]:
+def _served_in_vain(surgery: Surgery, fits: dict[ir.Node, LayerFit]) -> set[str]:
     """Layers that were changed for the DLA and still end up off it. They run better as they were."""
-    if not surgery.served:
-        return set()
-    fits = judge_graph(surgery.model, surgery.target)
     flow = Flow(surgery.graph, fits)
     part = flow.largest_part(flow.blocked(flow.misfits()))
     heirs = {name: _heirs(surgery, name) for name in surgery.served}

@@ -101,5 +101,5 @@ def _judge_constant(op: Op, evaluate: Evaluator) -> tuple[str, str]:
     if op.type == "Constant":
         return YES, ""
     if op.type == "Identity":
-        return MAYBE, "it passes on a constant, and a constant left as a layer fails the build"
-    return NO, "it computes a constant, and a constant left as a layer fails the build"
+        return MAYBE, "it copies a constant, and may be left as a layer"
+    return NO, "it computes a constant, and is left as a layer"

@@ -29,6 +29,8 @@ def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     results = [name for node in graph.node for name in node.output if name]
     if not all(name in types and static_shape(types[name]) is not None for name in results):
         _Completion(bare, types, declared).run()
+    if any(_drop_idle_ceiling(node, types) for node in graph.node):
+        return infer_shapes(model)  # what follows that pool was inferred too large
 
     outputs = {value.name for value in graph.output}
     found = [helper.make_value_info(n, types[n]) for n in results if n in types and n not in outputs]
@@ -38,6 +40,30 @@ def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     del graph.value_info[:]
     graph.value_info.extend(found)
     return model
+
+
+def _drop_idle_ceiling(node: onnx.NodeProto, types: dict[str, onnx.TypeProto]) -> bool:
+    """Round a pool's size down where rounding up only adds a window that starts in the padding.
+
+    ONNX's inference counts that window until opset 22, but PyTorch and ONNX Runtime never compute it.
+    """
+    given = {a.name: a for a in node.attribute} if node.op_type.endswith("Pool") else {}
+    if "ceil_mode" not in given or not given["ceil_mode"].i or node.input[0] not in types:
+        return False
+    sizes = (static_shape(types[node.input[0]]) or ())[2:]
+    kernels, strides, dilations, pads = (
+        given[name].ints if name in given else [default] * 2 * len(sizes)
+        for name, default in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0))
+    )
+    extra_starts = []  # of the window that rounding up adds, from the end of the data
+    for axis, size in enumerate(sizes):
+        slack = size + pads[axis] + pads[axis + len(sizes)] - (kernels[axis] - 1) * dilations[axis] - 1
+        if slack % strides[axis]:
+            extra_starts.append((slack // strides[axis] + 1) * strides[axis] - pads[axis] - size)
+    if not extra_starts or min(extra_starts) < 0:
+        return False
+    given["ceil_mode"].i = 0
+    return True
 
 
 class _Completion:

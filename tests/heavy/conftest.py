@@ -12,7 +12,8 @@ def exported(tmp_path_factory):
     def path_of(name):
         path = folder / f"{name}.onnx"
         if not path.exists():
-            pytest.importorskip("torch")
+            for package in ("torch", "torchvision", "timm", "transformers", "onnxscript"):
+                pytest.importorskip(package, reason=f"exporting {name} needs {package}")
             from tests.heavy.torch_models import export
 
             folder.mkdir(parents=True, exist_ok=True)

@@ -4,9 +4,6 @@ Exports are kept in the folder that DLARUN_EXPORTS names. Making one needs torch
 transformers and onnxscript; two of them download their weights.
 """
 
-import os
-from pathlib import Path
-
 import onnx
 import pytest
 
@@ -26,20 +23,8 @@ CLASSIFIERS = [
 
 
 @pytest.fixture(params=["", "-dynamo"], ids=["legacy", "dynamo"])
-def exported(request, tmp_path):
-    def find_or_export(name):
-        folder = Path(os.environ.get("DLARUN_EXPORTS", tmp_path))
-        path = folder / f"{name}{request.param}.onnx"
-        if not path.exists():
-            for package in ("torch", "torchvision", "timm", "transformers", "onnxscript"):
-                pytest.importorskip(package, reason=f"exporting {name} needs {package}")
-            from tests.heavy.torch_models import export
-
-            folder.mkdir(parents=True, exist_ok=True)
-            export(path.stem, folder)
-        return path
-
-    return find_or_export
+def stock(request, exported):
+    return lambda name: exported(name + request.param)
 
 
 def validated(path, out):
@@ -51,15 +36,15 @@ def validated(path, out):
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_classifiers_go_whole_into_one_loadable(exported, name, tmp_path):
-    assert dlarun.check(exported(name))["resident_after_rewrites"]
-    bundle = validated(exported(name), tmp_path / "bundle")
+def test_classifiers_go_whole_into_one_loadable(stock, name, tmp_path):
+    assert dlarun.check(stock(name))["resident_after_rewrites"]
+    bundle = validated(stock(name), tmp_path / "bundle")
     assert not bundle.split
     assert [port.shape for port in bundle.outputs] == [(1, 1000)]
 
 
-def test_a_detector_goes_up_to_its_decode_step(exported, tmp_path):
-    bundle = validated(exported("detector"), tmp_path / "bundle")
+def test_a_detector_goes_up_to_its_decode_step(stock, tmp_path):
+    bundle = validated(stock("detector"), tmp_path / "bundle")
     assert [port.shape for port in bundle.outputs] == [(1, 84, 8400)]
     maps = sorted(layout.shape for name, layout in bundle.layouts.items() if name != "input")
     assert maps == [(1, 144, size, size) for size in (20, 40, 80)]
@@ -67,9 +52,9 @@ def test_a_detector_goes_up_to_its_decode_step(exported, tmp_path):
     assert not {"Split", "Slice"} & {row["op"] for row in bundle.placement if row["stage"] == "dla"}
 
 
-def test_a_transformer_is_refused_in_a_few_words(exported):
+def test_a_transformer_is_refused_in_a_few_words(stock):
     with pytest.raises(dlarun.BuildError, match=r"does not suit the DLA.*LayerNormalization") as caught:
-        dlarun.build(exported("transformer"), backends=["hybrid"])
+        dlarun.build(stock("transformer"), backends=["hybrid"])
     assert len(str(caught.value)) < 1000
 
 

@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 from dlarun.errors import FileError, UsageError
 from dlarun.model.load import input_ports, load_model, model_files, output_ports
 from dlarun.model.nets import Net, stack
+from dlarun.model.opsets import move_opset
 from dlarun.model.protos import opset_of, static_shape
 from dlarun.ports import Port
 from tests.model.graphs import assert_close, noise, one, ops, run
@@ -78,6 +79,22 @@ def test_shapes_are_inferred_through_shape_arithmetic(reload):
     model = reload(one(build, ("N", 16, 4, 4)))
     assert output_ports(model)[0].shape == (1, 2, 4, 4)
     assert all(static_shape(value.type) is not None for value in model.graph.value_info)
+
+
+def test_a_pool_has_the_size_that_runtimes_give_it(reload):
+    model = stack(10)
+    del model.graph.node[1:], model.graph.output[:]
+    pool = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    model.graph.node.append(helper.make_node("MaxPool", ["conv_out"], ["y"], **pool))
+    model.graph.output.append(helper.make_tensor_value_info("y", 1, None))
+    assert output_ports(reload(model))[0].shape == (1, 32, 3, 3)  # as PyTorch has it; ONNX alone says 4
+
+
+def test_types_that_no_older_opset_has_keep_the_opset(reload):
+    model = one(lambda net, x: net.op("Equal", *[net.op("Cast", x, to=8)] * 2), opset=19)
+    assert not move_opset(model)
+    with pytest.raises(FileError, match="Input 'x' is not a tensor of"):
+        reload(one(lambda net, x: net.op("Identity", x), dtype="complex64"))
 
 
 def test_an_output_that_depends_on_data_is_refused_by_name(reload):

@@ -131,7 +131,7 @@ def test_an_old_softmax_keeps_its_flattening():
         lambda net, x: net.nodes("Split", [x], 2, axis=2, num_outputs=2),
         lambda net, x: net.op("ReduceL2", x, net.constant([1])),
         lambda net, x: net.op("Resize", x, "", "", net.constant([24, 24]), axes=[2, 3], antialias=0),
-        lambda net, x: net.op("Resize", x, "", net.constant([3.0]), axes=[-1]),
+        lambda net, x: net.op("Resize", x, "", net.constant([3.0]), axes=[3]),
         lambda net, x: net.op("Pad", x, net.constant([1, 2]), "", net.constant([3])),
         lambda net, x: net.pool(x, "Average", 2, dilations=[1, 1]),
         lambda net, x: net.op("Gelu", net.op("Gelu", x), approximate="tanh"),

@@ -139,6 +139,12 @@ def test_pad_folds_into_a_max_pool_after_relu():
     assert ops(fitted(one(build))) == ["Relu", "MaxPool"]
 
 
+def test_output_padding():
+    doubling = {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]}
+    model = one(lambda net, x: net.op("ConvTranspose", x, net.weights([8, 3, 3, 3], 1), **doubling))
+    assert verdicts(rewritten(model)) == {"maybe"}
+
+
 def test_other_padding_is_left_alone():
     def build(net, x):
         x = net.op("Pad", x, net.constant([0, 0, 1, 1] * 2), mode="reflect")

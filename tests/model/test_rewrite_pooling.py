@@ -44,6 +44,7 @@ def windows(draw):
 @settings(max_examples=150)
 @given(windows(), windows(), st.sampled_from(["max", "inclusive", "exclusive"]), st.booleans())
 def test_wide_padded_and_ceiled_pools(rows, columns, kind, ceil):
+    ceil = ceil and kind != "inclusive"  # releases of ONNX Runtime disagree on that
     for kernel, stride, before, after, size in (rows, columns):  # no window may hold only padding
         assume(not ceil or -((kernel - size - before - after) // stride) * stride < size + before)
     kernels, strides, before, after, sizes = zip(rows, columns, strict=True)

@@ -68,7 +68,7 @@ def excite(net, x):
             lambda net, x: net.op("Clip", x, net.constant(0.0), net.constant(128.0)), "no", "upper bound 128"
         ),
         case(lambda net, x: net.op("Mul", x, net.weights((8, 1, 1), 1)), "yes"),
-        case(excite, "maybe", "broadcasts", (1, 8, 4, 4)),
+        case(excite, "maybe", "broadcasting", (1, 8, 4, 4)),
         case(excite, "no", "Xavier", (1, 8, 4, 4), XAVIER),
         case(lambda net, x: net.op("Mul", x, net.conv(x, 1)), "no", "1x1x40x40"),
         case(lambda net, x: net.op("Div", x, net.constant(2.0)), "no", "INT8"),

@@ -134,6 +134,19 @@ def pad_by_convolution(surgery: Surgery, op: Op) -> bool:
     return surgery.replace(op.outputs[0], surgery.conv(op.operands[0], weights, axes=axes))
 
 
+def fold_output_padding(surgery: Surgery, op: Op) -> bool:
+    """A deconvolution crops by its padding, so adding rows at the end is cropping fewer."""
+    extra = op.attribute("output_padding", ())
+    if not any(extra) or op.attribute("auto_pad", "NOTSET") != "NOTSET" or op.attribute("output_shape"):
+        return False
+    axes = [axis._replace(after=axis.after - more) for axis, more in zip(op.window, extra, strict=True)]
+    if min(axis.after for axis in axes) < 0:
+        return False
+    set_window(op.node, axes)
+    del op.node.attributes["output_padding"]
+    return True
+
+
 REWRITES = [
     Rewrite(
         "fold batch norms and constant factors",
@@ -142,5 +155,6 @@ REWRITES = [
         for_dla=False,
     ),
     Rewrite("fold Pad into the next layer", ("Pad",), fold_pad, for_dla=False),
+    Rewrite("fold output_padding into the padding", ("ConvTranspose",), fold_output_padding),
     Rewrite("Pad to a convolution", ("Pad",), pad_by_convolution),
 ]

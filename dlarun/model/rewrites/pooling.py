@@ -143,6 +143,8 @@ def chain_pool(surgery: Surgery, op: Op) -> bool:
     lines = list(zip(op.shape[2:], op.result[2:], op.window, strict=True))
     if any((count - 1) * axis.stride - axis.before >= size for size, count, axis in lines):
         return False  # a window of nothing but padding, on which runtimes disagree
+    if op.attribute("count_include_pad") and any(op.overhang):
+        return False  # they also disagree on whether the overhang counts as padding
     plans = [plan for line in lines if (plan := _plan(*line, is_max))]
     if len(plans) < 2:
         return _pool_tiles(surgery, op)

@@ -69,7 +69,7 @@ class Surgery:
             return False
         if 0 in (*op.shape, *op.result):
             return False
-        return not rewrite.only_misfits or judge_op(op, self.target)[0] != YES or self.is_refused(op)
+        return not rewrite.only_misfits or self._builder_refused(op) or judge_op(op, self.target)[0] != YES
 
     def _record(self, node: ir.Node, rewrite: Rewrite) -> None:
         is_housekeeping = node.op_type == "Constant" or (node in self._made and not rewrite.for_dla)
@@ -86,8 +86,10 @@ class Surgery:
             self.labels[self._origins[node]].append(label)
 
     def is_refused(self, op: Op) -> bool:
-        by_builder = op.node.name in self._refused and op.node not in self._made
-        return by_builder or judge_op(op, self.target)[0] == NO
+        return self._builder_refused(op) or judge_op(op, self.target)[0] == NO
+
+    def _builder_refused(self, op: Op) -> bool:
+        return op.node.name in self._refused and op.node not in self._made
 
     def prune(self, node: ir.Node, label: str | None = None) -> None:
         """Remove a node if nothing reads it, and then whatever only it read."""
