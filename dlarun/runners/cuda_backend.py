@@ -13,6 +13,7 @@ from dlarun.runners.cuda_memory import SHARED_MODES, allocate, pinned_block
 from dlarun.runners.request import Request
 
 Step = Callable[[], None]
+_nothing = int  # the cheapest call there is, and it gives 0
 _NON_BLOCKING_STREAM = 1
 _BLOCKING_EVENT, _UNTIMED_EVENT = 1, 2
 
@@ -40,6 +41,7 @@ def in_turn(steps: Iterable[Step]) -> Step:
 
 class CudaBackend(Backend):
     slot: "CudaSlot"
+    task_status: Callable[[], int] = _nothing  # cuDLA's verdict on the last task; by default, always 0
 
     def __init__(self, request: Request, stack: ExitStack) -> None:
         self.request, self.stack = request, stack
@@ -59,6 +61,11 @@ class CudaBackend(Backend):
 
     def check(self) -> None:
         """Raise the fault of a task that has ended, where CUDA may not have shown it."""
+        if status := self.task_status():
+            raise self.fault(status)
+
+    def fault(self, status: int) -> DeviceError:
+        return self.request.libraries.cudla().error("cudlaGetLastError", status)
 
     def bind_buffers(self) -> None:
         hosts = {}
@@ -145,7 +152,7 @@ class CudaSlot(Slot):
         backend.stack.callback(cuda.call, "cuEventDestroy", event)
         self._record = partial(cuda.driver.cuEventRecord, event, stream)
         self._synchronize = partial(cuda.driver.cuEventSynchronize, event)
-        self._check = backend.check
+        self._task_status = backend.task_status
 
     @cached_property
     def _launch(self) -> Step:
@@ -159,7 +166,7 @@ class CudaSlot(Slot):
         _ = self._launch
 
     def _fail(self, call: str, status: Any) -> None:
-        self._check()  # CUDA only says that the DLA failed; cuDLA says how
+        self._backend.check()  # CUDA only says that the DLA failed; cuDLA says how
         raise self._backend.cuda.error(call, status)
 
     def copy_in(self) -> None:
@@ -177,11 +184,17 @@ class CudaSlot(Slot):
         self._backend.submit()
 
     def wait(self) -> None:
+        self.execute(_nothing)
+
+    def execute(self, launch: Callable[[], object] | None = None) -> None:
+        """`launch` takes the place of submitting. This is the hot path, so it calls no other method."""
+        (launch or self._backend.submit)()
         if status := self._record()[0]:
             self._fail("cuEventRecord", status)
         if status := self._synchronize()[0]:
             self._fail("cuEventSynchronize", status)
-        self._check()
+        if status := self._task_status():
+            raise self._backend.fault(status)
 
     def start(self) -> None:
         self._launch()
@@ -192,11 +205,10 @@ class CudaSlot(Slot):
         self._backend.enter()
         if status := self._synchronize()[0]:
             self._fail("cuEventSynchronize", status)
-        self._check()
+        self._backend.check()
 
     def run(self) -> None:
-        self._launch()
-        self.wait()
+        self.execute(self._launch)
 
     def settle(self) -> bool:
         self._backend.enter()

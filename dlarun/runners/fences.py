@@ -56,6 +56,7 @@ class DoneFence:
             self.update = nvsci.bound(_UPDATE, source, 0, self.count, address)
         patience_us = round(self._timeout_s * 1e6) if request.wait == "block" else 0
         self.wait = nvsci.bound("NvSciSyncFenceWait", address, context, patience_us)
+        self.pending = False  # a task may have been submitted and not waited for
         self._spins, self._timed_out = not patience_us, False
 
     def _create(self, stack: ExitStack) -> tuple[int, int]:
@@ -85,7 +86,8 @@ class DoneFence:
         return status
 
     def settle(self) -> bool:
-        if self._timed_out or self.keep_waiting(self.wait()):
+        if self.pending and (self._timed_out or self.keep_waiting(self.wait())):
             return False
         self.clear()
+        self.pending = False
         return True

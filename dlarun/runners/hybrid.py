@@ -24,7 +24,7 @@ class Hybrid(CudaBackend):
         super().__init__(request, stack)
         self._module = module = LoadedModule(request, abi.CUDA_DLA, artifact, read, stack)
         self.inputs, self.outputs = module.inputs, module.outputs
-        self._last_error = module.cudla.bound("cudlaGetLastError", module.device)
+        self.task_status = module.cudla.bound("cudlaGetLastError", module.device)
         self.bind_buffers()
         try:
             self._pointers = [
@@ -47,10 +47,6 @@ class Hybrid(CudaBackend):
     def enqueue(self) -> None:
         if status := self._submit_task():
             raise self._module.cudla.error("cudlaSubmitTask", status)
-
-    def check(self) -> None:
-        if status := self._last_error():
-            raise self._module.cudla.error("cudlaGetLastError", status)
 
     def layer_times(self, iterations: int) -> list[dict[str, Any]]:
         from dlarun.runners.layer_statistics import profile, statistics_sizes

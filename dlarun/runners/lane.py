@@ -26,15 +26,18 @@ class Converter:
         self._bind = layout.packer if packs else layout.unpacker
         self._buffer = buffer
 
+    def bind(self, dtype: np.dtype[Any]) -> Callable[[Array], None]:
+        return self._bind(self._buffer, dtype, self.fast)
+
     def kernel(self, dtype: np.dtype[Any]) -> Callable[[Array], None]:
         if dtype not in self.kernels:
-            self.kernels[dtype] = self._bind(self._buffer, dtype, self.fast)
+            self.kernels[dtype] = self.bind(dtype)
         return self.kernels[dtype]
 
     def warm(self) -> None:
         self.fast = True
         for dtype in {np.dtype(self.port.dtype), *self.kernels}:
-            self.kernels[dtype] = self._bind(self._buffer, dtype, True)
+            self.kernels[dtype] = self.bind(dtype)
 
     def pack(self, value: Any) -> None:
         array = host_input(self.port, value, self.types)

@@ -1,61 +1,34 @@
 """The one runner behind every backend: pack, copy, submit, wait, copy, unpack."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dlarun.errors import DeviceError, UsageError
+from dlarun.errors import DeviceError
 from dlarun.ports import Array, Port
 from dlarun.runners.backend import Backend, Slot
 from dlarun.runners.checks import OnDevice
 from dlarun.runners.lane import Lane
+from dlarun.runners.life import Life
 from dlarun.runners.runner import Feeds, Outputs, Runner, Stage
 
 if TYPE_CHECKING:
     from dlarun.runners.device_path import DevicePath
-    from dlarun.runners.direct_outputs import DirectOutputs
+    from dlarun.runners.direct import PinnedResults
 
 T = TypeVar("T")
 _THREAD_WORTHY_BYTES = 256 << 10  # less unpacking than this is quicker than a hand-over between threads
 
 
-class _Life:
-    """Everything that closing touches. It stands apart so that a runner which is dropped still closes."""
+def _shortcuts(
+    backend: Any, lane: Lane, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> "tuple[Lane, PinnedResults | None]":
+    from dlarun.runners import direct
 
-    def __init__(self, backend: Backend) -> None:
-        self.lock = threading.Lock()
-        self.stack = backend.stack
-        self.lanes: list[Lane] = []
-        self.lent: dict[str, dict[str, Array]] = {}
-        self.unsettled = False  # the next call must look before it uses the bound buffers
-        self.closed = False
-        self.fault: str | None = None
-
-    def require_usable(self) -> None:
-        if self.closed:
-            raise UsageError("This runner is closed. Open the model again.")
-        if self.fault:
-            raise DeviceError(f"This runner failed earlier and can only be closed: {self.fault}")
-
-    def close(self) -> None:
-        with self.lock, ExitStack() as held:
-            if self.closed:
-                return
-            self.closed = self.unsettled = True
-            self.lent.clear()
-            for lane in self.lanes:
-                held.enter_context(lane.lock)
-            if not all(lane.slot.settle() for lane in self.lanes):
-                self.stack.pop_all()  # releasing what a running task uses could crash the process
-            try:
-                self.stack.close()
-            except DeviceError:
-                if not self.fault:  # releases repeat a fault that has been raised already
-                    raise
+    lane = direct.direct_lane(backend, inputs, outputs) or lane
+    return lane, direct.PinnedResults.offered_by(backend, lane, outputs)
 
 
 class Pipeline(Runner):
@@ -64,17 +37,16 @@ class Pipeline(Runner):
         self.layouts = MappingProxyType(backend.inputs | backend.outputs)
         self.addresses = MappingProxyType(getattr(backend, "addresses", {}))
         self._backend, self._slot = backend, backend.slot
-        self._life = life = _Life(backend)
+        self._life = life = Life(backend)
         self._lock = life.lock
         self._lane = self._new_lane(backend.slot)
         self._spare_lanes: list[Lane] = []
         self._warm = False
-        self._enter: Callable[[], object] = backend.enter
-        self._direct: DirectOutputs | None = None
-        if self.addresses:
-            from dlarun.runners import direct_outputs
-
-            self._direct = direct_outputs.DirectOutputs.offered_by(backend, self.output_ports)
+        self._run = backend.slot.execute if backend.info["memory"] == "device" else backend.slot.run
+        self._execute = backend.slot.execute
+        self._infer_lane, self._results = self._lane, None
+        if backend.info["memory"] == "pinned":
+            self._infer_lane, self._results = _shortcuts(backend, self._lane, inputs, outputs)
         self._finalizer = weakref.finalize(self, life.close)
 
     def _new_lane(self, slot: Slot) -> Lane:
@@ -82,29 +54,8 @@ class Pipeline(Runner):
         self._life.lanes.append(lane)
         return lane
 
-    def _settle(self) -> None:
-        self._life.require_usable()
-        if not self._slot.settle():
-            self._life.fault = "an interrupted task never finished."
-            self._life.require_usable()
-        self._life.unsettled = bool(self._life.fault)  # a frame in flight may have failed meanwhile
-
-    def _note(self, error: BaseException) -> None:
-        """A device's error ends the runner. Anything else, such as Ctrl-C, may have left work in flight."""
-        if isinstance(error, DeviceError) and not self._life.fault:
-            self._life.fault = str(error)
-        self._life.unsettled = True
-
     def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
-        with self._lock:
-            try:
-                if self._life.unsettled:
-                    self._settle()
-                self._enter()
-                return work(*arguments)
-            except BaseException as error:
-                self._note(error)
-                raise
+        return self._life.guard(partial(work, *arguments))
 
     def _lent(self, side: str) -> Mapping[str, Array]:
         lent = self._life.lent
@@ -127,10 +78,10 @@ class Pipeline(Runner):
         return self._lent("outputs")
 
     def infer(self, feeds: Feeds, out: Outputs | None = None) -> Outputs:
-        return self._guarded(self._infer, feeds, out)
+        return self._life.guard(partial(self._infer, feeds, out))
 
     def _infer(self, feeds: Feeds, out: Outputs | None) -> Outputs:
-        lane, direct = self._lane, self._direct
+        lane, direct = self._infer_lane, self._results
         try:
             lane.pack(feeds)
             if out is None:
@@ -151,10 +102,10 @@ class Pipeline(Runner):
         return DevicePath(self._backend, self._lane, self.input_ports, self.output_ports)
 
     def run(self) -> None:
-        self._guarded(self._slot.execute if self.info["memory"] == "device" else self._slot.run)
+        self._life.guard(self._run)
 
     def execute(self) -> None:
-        self._guarded(self._slot.execute)
+        self._life.guard(self._execute)
 
     def stages(self, feeds: Feeds, out: Outputs) -> list[Stage]:
         lane, slot = self._lane, self._slot
@@ -167,7 +118,7 @@ class Pipeline(Runner):
             ("copy_out", slot.copy_out),
             ("unpack", partial(lane.unpack, out)),
         ]
-        if self._direct and self._direct.slot_of(out):
+        if self._results and self._results.slot_of(out):
             steps[-1] = ("unpack", lambda: None)  # infer has the device write such arrays itself
         return [(name, partial(self._guarded, step)) for name, step in steps]
 
@@ -212,10 +163,10 @@ class Pipeline(Runner):
             lane.pack(feeds)
             self._life.unsettled = True
             try:
-                self._enter()
+                self._life.enter()
                 lane.slot.start()
             except DeviceError as error:
-                self._note(error)
+                self._life.note(error)
                 raise
 
     def _finish(self, lane: Lane) -> Outputs:
@@ -224,13 +175,13 @@ class Pipeline(Runner):
             try:
                 lane.slot.finish()
             except DeviceError as error:
-                self._note(error)
+                self._life.note(error)
                 raise
             return lane.unpack(lane.new_outputs())
 
     def warm(self) -> None:
         self._warm = True
-        for lane in (self._lane, *self._spare_lanes):
+        for lane in {self._lane, self._infer_lane, *self._spare_lanes}:
             self._guarded(lane.warm)
 
     def poison(self) -> None:

@@ -119,9 +119,11 @@ class StandaloneSlot(Slot):
 
     def submit(self) -> None:
         done = self.done
+        done.pending = True
         if done.deterministic:
             done.count.value += 1
             if status := done.update():
+                done.clear()
                 raise self._nvsci.error("NvSciSyncFenceUpdateFence", status)
         if status := self._submit_task():
             done.clear()
@@ -135,8 +137,10 @@ class StandaloneSlot(Slot):
         done = self.done
         if status := done.wait():
             status = done.keep_waiting(status)
-        if not status and not done.deterministic:
-            done.clear()
+        if not status:
+            if not done.deterministic:
+                done.clear()
+            done.pending = False
         if fault := self._last_error():  # a good fence says nothing about the task
             raise self._cudla.error("cudlaGetLastError", fault)
         if status:
