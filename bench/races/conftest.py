@@ -14,11 +14,13 @@ def figures(request, benchmark):
 
     def record(case, **numbers):
         _recorded[request.node.originalname].append({"case": case, **numbers})
-        benchmark.extra_info[case] = numbers
 
     yield record
-    if benchmark.stats is None and not benchmark.disabled:
-        benchmark.pedantic(lambda: None)  # pytest-benchmark saves only tests that used it
+    benchmark.skipped = benchmark.stats is None  # a race has its own clock, and needs no warning about that
+
+
+def pytest_benchmark_update_json(config, benchmarks, output_json):
+    output_json["figures"] = _recorded
 
 
 def pytest_runtest_setup(item):

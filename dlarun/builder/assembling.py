@@ -96,7 +96,14 @@ class Assembly:
                 scaled = scaled._replace(model=onnx.load_from_string(scaled.model.SerializeToString()))
                 move_opset(scaled.model, oldest=1)
             job = make_job(trt, backend, scaled, self._options)
-            content = self._compiler.compile(job, f"the {'GPU' if backend == 'gpu' else FALLBACK} engine")
+            try:
+                content = self._compiler.compile(job, f"the {'GPU' if backend == 'gpu' else FALLBACK} engine")
+            except BuildError as error:
+                if scaled.scales and trt.__name__ == "tensorrt_rtx":
+                    raise Unavailable(
+                        "TensorRT-RTX builds no INT8 convolutions. Install tensorrt."
+                    ) from error
+                raise
             self._add_artifact(ARTIFACT_OF[backend], f"{backend}.engine", job, content)
 
     def add_dla(self, backends: Sequence[str], target: Target) -> None:
@@ -164,6 +171,9 @@ class Assembly:
                 name: add(f"golden/{i}.bin", buffer.data) for i, (name, buffer) in enumerate(golden.items())
             },
         )
+        for name, layout in layouts.items():  # into the disk cache, so that no first run waits for a kernel
+            bind = layout.packer if name in placed.interface.inputs else layout.unpacker
+            bind(golden[name], "float32", fast=True)
         for name in ("pre", "post"):
             model = parts[name]
             if model and self._libraries.offers_gpu():

@@ -49,7 +49,9 @@ def _load(path: StrPath, options: BuildOptions) -> tuple[onnx.ModelProto, onnx.M
     values = (*model.graph.input, *model.graph.value_info, *model.graph.output)
     largest = 4 * max(prod(static_shape(value.type) or ()) for value in values)
     require_memory((_WEIGHT_COPIES - 1) * weights + _TENSOR_COPIES * largest, what)
-    return (model, *strip_qdq(model)) if has_qdq(model) else (model, model, {})
+    plain, scales = strip_qdq(model) if has_qdq(model) else (model, {})
+    # An FP16 build is not wrong for lacking a Q/DQ model's rounding.
+    return model if options.precision == "int8" else plain, plain, scales
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """Parses the command line, runs one subcommand, and turns errors into messages and exit statuses."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -68,6 +69,8 @@ def _fail(message: str, status: int, as_json: bool) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     args = _parser(argv).parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal cannot show every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     as_json = getattr(args, "json", False)
     try:
         with _stdout_reserved():

@@ -8,7 +8,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 from enum import IntEnum
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 from dlarun.emulator.abi import fresh_memory, require
@@ -113,9 +113,15 @@ class Driver:
     def current(self) -> bool:
         return bool(self._retains and getattr(self._thread, "context", 0))
 
+    @cached_property
+    def _default_stream(self) -> Stream:
+        return Stream()
+
     def _get(self, handle: int, kind: type[T]) -> T:
-        thing = self.machine.find(handle, kind)
-        if thing is None:
+        thing: Any = (
+            self._default_stream if kind is Stream and not handle else self.machine.find(handle, kind)
+        )
+        if not isinstance(thing, kind):
             raise Status(CUresult.CUDA_ERROR_INVALID_HANDLE)
         return thing
 
@@ -175,7 +181,10 @@ class Driver:
 
     @_api(returns=True, context=False)
     def cuDeviceGetAttribute(self, attribute: int, device: int) -> int:
-        return int(attribute is CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED)
+        return (
+            attribute is CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED
+            and self.machine.settings.integrated
+        )
 
     @_api(returns=True, context=False)
     def cuDevicePrimaryCtxRetain(self, device: int) -> int:
@@ -296,12 +305,13 @@ class Driver:
     def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
         self._get(stream, Stream).captured = []
 
-    @_api(returns=True)
-    def cuStreamEndCapture(self, stream: int) -> int:
+    def cuStreamEndCapture(self, stream: int) -> tuple[CUresult, int | None]:
+        """The capture ends even where the call fails."""
         queue = self._get(stream, Stream)
         jobs, queue.captured = queue.captured, None
-        require(jobs is not None, CUresult.CUDA_ERROR_INVALID_VALUE)
-        return self.machine.register(Graph(jobs or ()))
+        if jobs is None or self.machine.on_call("cuStreamEndCapture"):
+            return CUresult.CUDA_ERROR_INVALID_VALUE, None
+        return CUresult.CUDA_SUCCESS, self.machine.register(Graph(jobs))
 
     @_api(returns=True)
     def cuGraphInstantiate(self, graph: int, flags: int) -> int:

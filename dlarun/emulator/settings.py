@@ -15,6 +15,7 @@ class Settings(NamedTuple):
     cores: int = 2
     cuda: str = "auto"  # "host" stands in for CUDA even where it is real
     gpu: bool = False  # count the stand-in as a GPU, so that it runs the rest of a split model
+    integrated: bool = True  # the stand-in shares the CPU's memory, as a Jetson's GPU does
     missing: str = ""  # symbols that the libraries lack, joined by "+"
 
     # A fault, which strikes every task of the backend `fault_on` (or of all) after the first `fault_after`.

@@ -1,0 +1,3 @@
+from tests.fixtures import machine, pair, pair_model
+
+__all__ = ["machine", "pair", "pair_model"]

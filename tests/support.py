@@ -1,0 +1,66 @@
+"""Small models, an independent reference, and a way to set the emulator's switches."""
+
+import os
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from dlarun.board import libraries as board
+from dlarun.model.nets import Net
+
+
+def emulate(monkeypatch, **settings):
+    """A fresh emulated machine with these settings, and host memory in place of any real GPU."""
+    given = ",".join(f"{key}={value}" for key, value in {"cuda": "host", **settings}.items())
+    monkeypatch.setenv("DLARUN_EMULATOR", f"{os.environ.get('DLARUN_EMULATOR', '')},{given}")
+    board._libraries.cache_clear()
+    return board.libraries().emulator
+
+
+def saved(model, folder, name="model"):
+    onnx.save(model, folder / f"{name}.onnx")
+    return folder / f"{name}.onnx"
+
+
+def two_by_two(batch=1):
+    """Two inputs and two outputs, with odd widths and channel counts, so that every format pads."""
+    net = Net("pair")
+    image = net.conv(net.input("image", (batch, 3, 10, 13)), 20, 3, activation="Relu")
+    depth = net.conv(net.input("depth", (batch, 20, 10, 13)), 20, 1)
+    joined = net.op("Add", image, depth)
+    return net.finish({"wide": net.conv(joined, 35, 3), "narrow": net.conv(joined, 1, 1, stride=2)})
+
+
+def with_tail():
+    """Layers that the DLA lacks, before and after its part."""
+    net = Net("tail")
+    x = net.conv(net.op("Exp", net.input("x", (1, 4, 12, 12))), 16, 3, activation="Relu")
+    features = net.conv(x, 8, 3)
+    return net.finish(
+        {"features": features, "total": net.op("ReduceSum", net.op("Erf", features), keepdims=0)}
+    )
+
+
+def frames(ports, count=1, seed=0):
+    rng = np.random.default_rng(seed)
+    return [{p.name: rng.uniform(-1, 1, p.shape).astype(p.dtype) for p in ports} for _ in range(count)]
+
+
+def reference(path, feeds):
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
+
+
+def assert_close(outputs, expected, tolerance=0.01):
+    assert outputs.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert (outputs[name].shape, outputs[name].dtype) == (wanted.shape, wanted.dtype)
+        error = np.abs(outputs[name].astype(np.float32) - wanted).max()
+        assert error <= tolerance * np.abs(wanted).max(), f"{name} is off by {error}"
+
+
+def assert_same(outputs, expected):
+    assert outputs.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(outputs[name], expected[name])
