@@ -1,6 +1,7 @@
 """The command line of `dlarun check`."""
 
 import argparse
+import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    from dlarun.commands.check import check
+    gc.disable()  # searching what the imports make for garbage, now and at exit, is a sixth of the run
+    try:
+        from dlarun.commands.check import check
+    finally:
+        gc.freeze()
+        gc.enable()
 
     options = ("soc", "tensorrt", "precision", "shapes", "emulate", "offline")
     found = check(args.model, **{name: getattr(args, name) for name in options})
