@@ -12,7 +12,7 @@ from dlarun.emulator.tensorrt.enums import Severity, enums_of
 class ILogger:
     Severity = Severity
 
-    def log(self, severity: Any, message: str) -> None:
+    def log(self, severity: Any, msg: str) -> None:
         raise NotImplementedError
 
 
