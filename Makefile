@@ -28,6 +28,7 @@ $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(INSTALL) 'pip>=23'
 	$(INSTALL) --editable '.[test]'
+	$(BIN)/python -m compileall -q dlarun
 	touch $@
 
 lint: install
