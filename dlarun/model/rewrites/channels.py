@@ -14,6 +14,7 @@ from dlarun.model.rewrites.surgery import Rewrite, Surgery, attributes_of
 from dlarun.ports import Array
 
 _LONGEST_ACTIVATION = 8  # layers
+_MOST_PARTS = 16  # that a convolution is copied for
 
 
 def _parts(op: Op) -> list[range] | None:
@@ -32,7 +33,9 @@ def split_by_convolutions(surgery: Surgery, op: Op) -> bool:
     if not parts or not all(parts) or shape is None or shape[1] > MAX_DIMENSION:
         return False
     x = op.operands[0]
-    is_only_split = all(_parts(Op(node, op.opset)) for node in x.consumers()) and not x.is_graph_output()
+    readers = x.uses()
+    is_few = len(readers) + len(parts) <= _MOST_PARTS and not x.is_graph_output()
+    is_only_split = is_few and all(_parts(Op(use.node, op.opset)) for use in readers)
     chain = _chain_from_convolution(surgery, x) if is_only_split and len(op.shape) == 4 else None
     for output, part in zip(op.outputs, parts, strict=True):
         if not output.uses() and not output.is_graph_output():

@@ -49,6 +49,9 @@ class Surgery:
         self._refused = refused
         self._origins = {node: node.name or "" for node in self.graph}
         self._made: set[ir.Node] = set()
+        self._output_places: dict[ir.Value, list[int]] = defaultdict(list)
+        for index, output in enumerate(self.graph.outputs):
+            self._output_places[output].append(index)
 
     def sweep(self, rewrites: Sequence[Rewrite], spared: Collection[str], backwards: bool = False) -> None:
         """Give each node to the first rewrite that takes it. `spared` layers are not changed for the DLA."""
@@ -113,10 +116,11 @@ class Surgery:
         return Op(node, self.opset)
 
     def sole_reader(self, value: ir.Value) -> Op | None:
-        uses = list(value.uses())
-        if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not self.graph:
+        uses = value.uses()
+        if len(uses) != 1 or value.is_graph_output():
             return None
-        return Op(uses[0].node, self.opset)
+        (use,) = uses
+        return Op(use.node, self.opset) if use.node.graph is self.graph else None
 
     def source(self, value: ir.Value) -> ir.Value:
         """The tensor that `value` only reshapes."""
@@ -203,10 +207,9 @@ class Surgery:
         """Let the readers of `old` read `new`."""
         for node, index in tuple(old.uses()):
             node.replace_input_with(index, new)
-        if old.is_graph_output():
-            for index, output in enumerate(self.graph.outputs):
-                if output is old:
-                    self.graph.outputs[index] = new
+        for index in self._output_places.pop(old, ()):
+            self.graph.outputs[index] = new
+            self._output_places[new].append(index)
         return True
 
     def replace(self, old: ir.Value, new: ir.Value) -> bool:
