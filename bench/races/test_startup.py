@@ -23,7 +23,8 @@ import sys
 import numpy as np
 import dlarun
 runner = dlarun.open(*sys.argv[1:])
-(result,) = runner.infer({port.name: np.full(port.shape, 0.5, port.dtype) for port in runner.input_ports}).values()
+feeds = {port.name: np.full(port.shape, 0.5, port.dtype) for port in runner.input_ports}
+(result,) = runner.infer(feeds).values()
 print(float(result.max()), flush=True)
 """
 POLYGRAPHY = """
@@ -34,7 +35,8 @@ from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 from polygraphy.logger import G_LOGGER
 G_LOGGER.module_severity = G_LOGGER.ERROR
 with TrtRunner(engine_from_bytes(bytes_from_path(sys.argv[1]))) as runner:
-    feeds = {name: np.full(tuple(shape), 0.5, np.float16) for name, (_, shape) in runner.get_input_metadata(False).items()}
+    inputs = runner.get_input_metadata(False)
+    feeds = {name: np.full(tuple(shape), 0.5, np.float16) for name, (_, shape) in inputs.items()}
     (result,) = runner.infer(feeds).values()
     print(float(result.max()), flush=True)
 """

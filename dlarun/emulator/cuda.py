@@ -305,7 +305,7 @@ class Driver:
     def cuStreamBeginCapture(self, stream: int, mode: int) -> None:
         self._get(stream, Stream).captured = []
 
-    def cuStreamEndCapture(self, stream: int) -> tuple[CUresult, int | None]:
+    def cuStreamEndCapture(self, stream: int) -> tuple[int, int | None]:
         """The capture ends even where the call fails."""
         queue = self._get(stream, Stream)
         jobs, queue.captured = queue.captured, None

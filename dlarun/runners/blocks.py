@@ -17,13 +17,17 @@ def _release_quietly(release: Callable[[], object]) -> None:
         release()
 
 
+def _bytes_at(address: int, nbytes: int) -> Any:
+    return (ctypes.c_uint8 * nbytes).from_address(address)
+
+
 class Block:
     """`array` is for the pipeline's own use, under its lock. Users get theirs from `lend`."""
 
     def __init__(self, address: int, nbytes: int, release: Callable[[], object]) -> None:
         self.address, self.nbytes = address, nbytes
         self._release = release
-        self._memory: Any = (ctypes.c_uint8 * nbytes).from_address(address)
+        self._memory = _bytes_at(address, nbytes)
         self.array: Array = np.ndarray(nbytes, np.uint8, self._memory)
         # Every view of a lent array keeps that array alive, so one weak reference tracks them all.
         self.borrower: Callable[[], Array | None] = lambda: None

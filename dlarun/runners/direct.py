@@ -91,7 +91,7 @@ class PinnedResults:
             for slot in self._slots:
                 for name, block in slot.outputs.items():
                     array = block.borrower()
-                    if array is None or array is not out.get(name) or not array.flags.writeable:
+                    if array is None or not array.flags.writeable or out.get(name) is not array:
                         break
                 else:
                     return slot

@@ -269,4 +269,4 @@ def test_what_is_no_file_gets_its_cause(run, tmp_path):
 def test_reading_a_loadable_loads_no_heavy_library(save):
     script = "import sys, dlarun; dlarun.inspect(sys.argv[1]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script, save(made.loadable())], text=True).split()
-    assert not {"onnx", "onnxruntime", "numba", "cuda.bindings.driver", "tensorrt"} & set(loaded)
+    assert not {"onnx", "onnxruntime", "llvmlite", "cuda.bindings.driver", "tensorrt"} & set(loaded)

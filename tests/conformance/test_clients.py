@@ -51,7 +51,8 @@ hosts += [np.zeros(size, np.uint8) for size in sizes[len(inputs) :]]
 for address, host in zip(addresses, hosts):
     cuda.call("cuMemcpyHtoDAsync", address, host.ctypes.data, host.size, stream)
 task = cudla.Task()
-task.module_handle, task.input_tensor, task.output_tensor = module, pointers[: len(inputs)], pointers[len(inputs) :]
+task.module_handle = module
+task.input_tensor, task.output_tensor = pointers[: len(inputs)], pointers[len(inputs) :]
 cudla.submit_task(device, int(task), 1, stream, 0)
 for address, host in zip(addresses, hosts):
     cuda.call("cuMemcpyDtoHAsync", host.ctypes.data, address, host.size, stream)
@@ -77,7 +78,8 @@ def test_a_c_client_reproduces_the_golden_buffers_in_standalone_mode(
     )
     script = """
 def run(files):
-    return ctypes.CDLL(sys.argv[2]).run(loadable.encode(), (ctypes.c_char_p * len(files))(*map(str.encode, files)))
+    paths = (ctypes.c_char_p * len(files))(*map(str.encode, files))
+    return ctypes.CDLL(sys.argv[2]).run(loadable.encode(), paths)
 
 np.zeros_like(np.fromfile(golden[0], np.uint8)).tofile(sys.argv[3])
 print(run(golden), run([sys.argv[3], *golden[1:]]), sum(machine.live().values()))

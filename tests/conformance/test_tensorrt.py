@@ -62,8 +62,8 @@ def rtx(wheel):
 
 def test_rtx_parses_every_model_that_the_rewrites_tests_rewrite(rtx, tmp_path, pytestconfig):
     suites = (pytestconfig.rootpath / "tests/model").glob("test_rewrite*.py")
-    runner = "import sys, pytest; sys.exit(pytest.main(['-q', '-p', 'tests.conformance.keep_rewritten', *sys.argv[1:]]))"
-    python(runner, *suites, KEEP_REWRITTEN=tmp_path)
+    runner = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    python(runner, "-q", "-p", "tests.conformance.keep_rewritten", *suites, KEEP_REWRITTEN=tmp_path)
     script = """
 import json, sys
 from pathlib import Path
@@ -113,7 +113,8 @@ for path in sys.argv[1:]:
         options = BuildOptions("int8" if whole.scales else "fp16", sparse=True)
         scaled = whole.part(split(model, target).dla)
         for kind in ("dla", "loadable"):
-            session = Session(trt, make_job(trt, kind, scaled, options, choose_interface(*scaled, {}, "orin")))
+            interface = choose_interface(*scaled, {}, "orin")
+            session = Session(trt, make_job(trt, kind, scaled, options, interface))
             config, flags = session.config, trt.BuilderFlag
             assert config.default_device_type == trt.DeviceType.DLA
             assert (config.engine_capability == trt.EngineCapability.DLA_STANDALONE) == (kind == "loadable")
