@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,12 @@ def private_cache(tmp_path_factory):
         patch.setenv("DLARUN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("DLARUN_LOCK", str(tmp_path_factory.mktemp("lock") / "turn"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hearing_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -39,11 +39,15 @@ def test_infer_microseconds(name, tmp_path, figures):
         (bare.input[...],) = feeds.values()
         out, no_graph_out = ours.infer(feeds), no_graph.infer(feeds)
         own_out = {key: np.empty_like(y) for key, y in out.items()}
+        batch = {key: np.stack([x, x]) for key, x in feeds.items()}
+        sliced = {key: x[0] for key, x in batch.items()}  # like a new array, never page-locked
+        theirs = {key: x.copy() for key, x in feeds.items()}  # nor may the peer gain from our locks
         times = race(
             {
-                "Polygraphy": lambda: peer.infer(feeds, check_inputs=False),
+                "Polygraphy": lambda: peer.infer(theirs, check_inputs=False),
                 "infer": lambda: ours.infer(feeds, out),
                 "own out": lambda: ours.infer(feeds, own_out),
+                "new input": lambda: ours.infer(sliced, out),
                 "no graph": lambda: no_graph.infer(feeds, no_graph_out),
                 "run": ours.run,
                 "bare": bare.run,
@@ -56,7 +60,7 @@ def test_infer_microseconds(name, tmp_path, figures):
     figures(
         name,
         **{rival: seconds * 1e6 for rival, seconds in times.items()},
-        **{f"{rival} gain": peer_s / times[rival] for rival in ("infer", "own out", "no graph")},
+        **{f"{rival} gain": peer_s / times[rival] for rival in ("infer", "own out", "new input", "no graph")},
         **{"infer/bare": times["infer"] / times["bare"], "run/bare": times["run"] / times["bare"]},
     )
 

@@ -11,6 +11,8 @@ from enum import IntEnum
 from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from dlarun.emulator.abi import fresh_memory, require
 from dlarun.emulator.machine import Machine, Status
 from dlarun.emulator.timeline import Timeline
@@ -27,6 +29,7 @@ class CUresult(IntEnum):
     CUDA_ERROR_OUT_OF_MEMORY = 2
     CUDA_ERROR_INVALID_CONTEXT = 201
     CUDA_ERROR_INVALID_HANDLE = 400
+    CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900
     CUDA_ERROR_EXTERNAL_DEVICE = 911
 
@@ -45,7 +48,7 @@ class CUstreamCaptureMode(IntEnum):
 
 
 class Allocation(NamedTuple):
-    kind: str  # "device", "pinned" or "managed"
+    kind: str  # "device", "pinned", "registered" or "managed"
     memory: Array
 
     @property
@@ -223,6 +226,16 @@ class Driver:
     @_api(releases=True)
     def cuMemFreeHost(self, pointer: int) -> None:
         self._free(pointer, "pinned")
+
+    @_api()
+    def cuMemHostRegister(self, pointer: int, nbytes: int, flags: int) -> None:
+        require(not self._allocation(pointer), CUresult.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer))
+        self._allocations[pointer] = self.machine.register(Allocation("registered", memory))
+
+    @_api(releases=True)
+    def cuMemHostUnregister(self, pointer: int) -> None:
+        self._free(pointer, "registered")
 
     @_api(returns=True)
     def cuMemHostGetDevicePointer(self, pointer: int, flags: int) -> int:

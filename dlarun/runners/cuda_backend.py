@@ -155,7 +155,8 @@ class CudaSlot(Slot):
         self._task_status = backend.task_status
 
     @cached_property
-    def _launch(self) -> Step:
+    def launch(self) -> Step:
+        """Queues a frame with its copies."""
         backend, uploads, downloads = self._backend, self.uploads.values(), self.downloads.values()
         if self._memory == "pageable" or not (uploads or downloads):  # such copies cannot be captured
             return in_turn((*uploads, backend.submit, *downloads))
@@ -163,7 +164,7 @@ class CudaSlot(Slot):
 
     def prepare(self) -> None:
         """Capture the graph now, and not in the first frame."""
-        _ = self._launch
+        _ = self.launch
 
     def _fail(self, call: str, status: Any) -> None:
         self._backend.check()  # CUDA only says that the DLA failed; cuDLA says how
@@ -197,7 +198,7 @@ class CudaSlot(Slot):
             raise self._backend.fault(status)
 
     def start(self) -> None:
-        self._launch()
+        self.launch()
         if status := self._record()[0]:
             self._fail("cuEventRecord", status)
 
@@ -208,7 +209,7 @@ class CudaSlot(Slot):
         self._backend.check()
 
     def run(self) -> None:
-        self.execute(self._launch)
+        self.execute(self.launch)
 
     def settle(self) -> bool:
         self._backend.enter()

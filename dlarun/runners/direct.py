@@ -1,6 +1,6 @@
 """Spares `infer` the CPU's pass over arrays that already have the device's type and order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,13 @@ import numpy as np
 from dlarun.ports import Array, Port
 from dlarun.runners.cuda_backend import CudaBackend, CudaSlot
 from dlarun.runners.lane import Converter, Lane
+from dlarun.runners.page_locks import PageLocks
 from dlarun.runners.runner import Outputs
 
 # Below this a copy costs nothing; above it, and beyond a few results, pinning would starve a board.
 _PINNED_RESULT_BYTES = range(32 << 10, 64 << 20)
 _MOST_PINNED_RESULTS = 3
+_LARGE_BYTES = 128 << 10  # a CPU pass over less is quicker than a copy outside the graph
 # From this size, a discrete GPU's driver stages an array faster than we do: it copies while it sends.
 _DRIVER_STAGED_BYTES = 512 << 10
 
@@ -23,41 +25,86 @@ def _plain(backend: CudaBackend, port: Port) -> bool:
 
 
 class _Uploader(Converter):
-    """Sends an input as soon as it is given: from the caller's own array, if that needs no packing."""
+    """Sends an input as soon as it is given: from the caller's own array, where that is quicker."""
 
-    def __init__(self, backend: CudaBackend, port: Port) -> None:
-        self._layout, self._upload = backend.inputs[port.name], backend.slot.uploads[port.name]
-        self._cuda, self._address, self._stream = backend.cuda, backend.addresses[port.name], backend.stream
+    def __init__(self, backend: CudaBackend, port: Port, locks: PageLocks) -> None:
+        self._backend, self._locks, self._layout = backend, locks, backend.inputs[port.name]
         super().__init__(port, self._layout, backend.slot.inputs[port.name].array, packs=True)
 
     def bind(self, dtype: np.dtype[Any]) -> Callable[[Array], None]:
-        pack, upload = super().bind(dtype), self._upload
-        call, address, stream = self._cuda.call, self._address, self._stream
+        backend, locked, pack = self._backend, self._locks.locked, super().bind(dtype)
+        upload, address = backend.slot.uploads[self.name], backend.addresses[self.name]
+        plain = self._layout.conversion(True, dtype).plain_copy
 
         def send(array: Array) -> None:
-            call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, stream)
+            if plain and (locked(array) or array.nbytes >= _DRIVER_STAGED_BYTES):
+                self._in_flight = array  # an error must not free it under the copy
+                backend.cuda.call(
+                    "cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, backend.stream
+                )
+            else:
+                pack(array)
+                upload()
 
-        def pack_and_send(array: Array) -> None:
-            pack(array)
-            upload()
-
-        return send if self._layout.conversion(True, dtype).plain_copy else pack_and_send
+        return send
 
 
-def direct_lane(backend: CudaBackend, inputs: Sequence[Port], outputs: Sequence[Port]) -> Lane | None:
-    """A lane over the bound buffers whose large inputs skip our staging. None if it would gain nothing."""
-    large = [
-        p for p in inputs if _plain(backend, p) and backend.inputs[p.name].nbytes >= _DRIVER_STAGED_BYTES
-    ]
-    if not large or backend.cuda.attribute("INTEGRATED"):
-        return None
-    staged = {
-        name: block for name, block in backend.slot.inputs.items() if name not in [p.name for p in large]
-    }
-    slot = CudaSlot(backend, staged, backend.slot.outputs, "pinned")
-    lane = Lane(slot, inputs, outputs, backend.inputs | backend.outputs)
-    lane.packers += [_Uploader(backend, port) for port in large]
-    return lane
+class DirectLane(Lane):
+    """A lane over the bound buffers, whose large tensors go straight from and to the caller's arrays."""
+
+    def __init__(
+        self, backend: CudaBackend, inputs: Sequence[Port], outputs: Sequence[Port], large: Collection[str]
+    ) -> None:
+        super().__init__(backend.slot, inputs, outputs, backend.inputs | backend.outputs)
+        self._backend, self._large, self._locks = backend, large, PageLocks(backend.cuda)
+        staged_inputs, staged_outputs = (
+            {name: block for name, block in side.items() if name not in large}
+            for side in (backend.slot.inputs, backend.slot.outputs)
+        )
+        self.slot: CudaSlot = CudaSlot(backend, staged_inputs, staged_outputs, "pinned")
+        self.packers = [
+            _Uploader(backend, one.port, self._locks) if one.name in large else one for one in self.packers
+        ]
+        backend.stack.callback(self._locks.release)
+
+    @classmethod
+    def offered_by(
+        cls, backend: CudaBackend, inputs: Sequence[Port], outputs: Sequence[Port]
+    ) -> "DirectLane | None":
+        layouts = backend.inputs | backend.outputs
+        ports = [port for port in (*inputs, *outputs) if _plain(backend, port)]
+        large = {port.name for port in ports if layouts[port.name].nbytes >= _LARGE_BYTES}
+        return (
+            cls(backend, inputs, outputs, large)
+            if large and not backend.cuda.attribute("INTEGRATED")
+            else None
+        )
+
+    def _fetch(self, port: Port, array: Array) -> bool:
+        """Queue a large output's copy. False if it goes to our staging, and has yet to be unpacked."""
+        backend, name = self._backend, port.name
+        if array.dtype == port.dtype and array.flags.c_contiguous and self._locks.locked(array):
+            source = backend.addresses[name]
+            backend.cuda.call("cuMemcpyDtoHAsync", array.ctypes.data, source, array.nbytes, backend.stream)
+            return True
+        backend.slot.downloads[name]()
+        return False
+
+    def complete(self, out: Outputs) -> Outputs:
+        try:
+            self.slot.launch()
+            staged = [
+                one
+                for one in self.unpackers
+                if not (one.name in self._large and self._fetch(one.port, out[one.name]))
+            ]
+            self.slot.wait()
+        except BaseException:
+            self.slot.settle()  # the caller's arrays must outlive the copies
+            raise
+        for unpacker in staged:
+            unpacker.unpack(out[unpacker.name])
+        return out
 
 
 class PinnedResults:

@@ -109,5 +109,10 @@ class Lane:
                 unpacker.unpack(y)
         return out
 
+    def complete(self, out: Outputs) -> Outputs:
+        """Run the frame that has been packed, into an `out` that has been through `check`."""
+        self.slot.run()
+        return self.unpack(out)
+
     def new_outputs(self) -> Outputs:
         return {port.name: np.empty(port.shape, port.dtype) for port in self._output_ports}

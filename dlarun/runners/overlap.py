@@ -1,15 +1,51 @@
 """Keeps several frames in flight, and hands their results over in order."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from dlarun.errors import DlarunError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_DEPTH = 16
+
+
+class Helper:
+    """One thread, whose results are taken in the order of its jobs. A Future would cost a small frame."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[Any], Any], Any] | None] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            try:
+                self._results.put((job[0](job[1]), None))
+            except BaseException as error:
+                self._results.put((None, error))
+
+    def submit(self, function: Callable[[T], R], argument: T) -> Callable[[], R]:
+        self._jobs.put((function, argument))
+        return self._take
+
+    def _take(self) -> Any:
+        result, error = self._results.get()
+        if error:
+            raise error
+        return result
+
+    def __enter__(self) -> "Helper":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._jobs.put(None)
+        self._thread.join()
 
 
 def check_depth(depth: int) -> None:

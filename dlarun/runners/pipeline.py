@@ -27,7 +27,7 @@ def _shortcuts(
 ) -> "tuple[Lane, PinnedResults | None]":
     from dlarun.runners import direct
 
-    lane = direct.direct_lane(backend, inputs, outputs) or lane
+    lane = direct.DirectLane.offered_by(backend, inputs, outputs) or lane
     return lane, direct.PinnedResults.offered_by(backend, lane, outputs)
 
 
@@ -92,8 +92,7 @@ class Pipeline(Runner):
             lane.check(out)
         except OnDevice:
             return self._device_path.infer(feeds, out)
-        lane.slot.run()
-        return lane.unpack(out)
+        return lane.complete(out)
 
     @cached_property
     def _device_path(self) -> "DevicePath":
@@ -123,10 +122,9 @@ class Pipeline(Runner):
         return [(name, partial(self._guarded, step)) for name, step in steps]
 
     def map(self, frames: Iterable[Feeds], depth: int = 3) -> Iterator[Outputs]:
-        from concurrent.futures import ThreadPoolExecutor
         from itertools import cycle
 
-        from dlarun.runners.overlap import check_depth, overlap
+        from dlarun.runners.overlap import Helper, check_depth, overlap
 
         check_depth(depth)
         lanes = self._guarded(self._take_lanes, depth)
@@ -139,10 +137,10 @@ class Pipeline(Runner):
                 self._start(lane, feeds)
             except OnDevice:
                 return partial(dict, self.infer(feeds))
-            return unpacker.submit(self._finish, lane).result if threaded else partial(self._finish, lane)
+            return unpacker.submit(self._finish, lane) if threaded else partial(self._finish, lane)
 
         try:
-            with ThreadPoolExecutor(1, "dlarun-unpack") as unpacker:
+            with Helper("dlarun-unpack") as unpacker:
                 yield from overlap(start, frames, depth)
         finally:
             self._spare_lanes += lanes

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 from dlarun.errors import UsageError
 from dlarun.ports import Array, Port
 from dlarun.runners.checks import OnDevice, check_host_output, check_names, host_input, usable_types
-from dlarun.runners.overlap import check_depth, overlap
+from dlarun.runners.overlap import Helper, check_depth, overlap
 from dlarun.runners.runner import Feeds, Outputs, Runner, Stage
 
 Values = dict[str, Any]  # every tensor of a frame so far, by name
@@ -146,8 +145,8 @@ class SplitRunner(Runner):
                 yield self._deliver(values)
 
     def _ahead(self, part: Part, stream: Iterator[Values]) -> Iterator[Values]:
-        with ThreadPoolExecutor(1, f"dlarun-{part.name}") as thread:
-            yield from overlap(lambda values: thread.submit(part.apply, values).result, stream, 2)
+        with Helper(f"dlarun-{part.name}") as thread:
+            yield from overlap(partial(thread.submit, part.apply), stream, 2)
 
     def _through_dla(self, part: Part, stream: Iterator[Values], depth: int) -> Iterator[Values]:
         waiting: deque[Values] = deque()

@@ -1,6 +1,7 @@
 """The runners on a real GPU: `gpu` on real TensorRT, and the DLA backends on real streams and memory."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -84,6 +85,33 @@ def test_pinned_results_outlive_their_runner(pair, tmp_path):
     gc.collect()
     for feeds, outputs in zip(inputs[1:], results[1:], strict=True):
         assert_close(outputs, reference(bundle.reference_model, feeds))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_locking_the_callers_arrays_changes_no_result(pair, tmp_path):
+    torch = pytest.importorskip("torch")
+    bundle = dlarun.build(saved(nets.stack(224, "float16"), tmp_path), backends=["gpu"])
+    inputs = frames(bundle.inputs, 12)
+    with dlarun.open(bundle, "gpu") as first, dlarun.open(bundle, "gpu") as second:
+        expected = [first.infer(feeds)["output"].copy() for feeds in inputs]
+        heap = [np.ones_like(inputs[0]["input"]) for _ in range(3)]  # neighbours may share a page
+        out = {"output": np.empty_like(expected[0])}
+        for index, feeds in enumerate(inputs):
+            heap[1][...] = feeds["input"]
+            for runner in (first, second):
+                out["output"][...] = 0
+                np.testing.assert_array_equal(
+                    runner.infer({"input": heap[1]}, out)["output"], expected[index]
+                )
+            if index == 5:
+                assert torch.from_numpy(heap[1]).is_pinned()
+                for array in heap:
+                    np.testing.assert_array_equal(torch.from_numpy(array).cuda().cpu().numpy(), array)
+                if (child := os.fork()) == 0:
+                    os._exit(0)
+                os.waitpid(child, 0)
+                assert not torch.from_numpy(heap[1]).is_pinned()
+    assert not torch.from_numpy(heap[1]).is_pinned()
 
 
 def test_the_rest_of_a_split_model_runs_on_the_gpu(pair, tmp_path):

@@ -221,26 +221,6 @@ def test_infer_with_out_allocates_no_array(tmp_path, backend, monkeypatch):
     assert peak < 20_000 < out["output"].nbytes
 
 
-@pytest.mark.parametrize("integrated", [0, 1])
-def test_fp16_results_are_lent_pinned_memory_and_stay_their_own(tmp_path, monkeypatch, integrated):
-    emulator = emulate(monkeypatch, integrated=integrated)
-    path = saved(nets.stack(320, "float16"), tmp_path)
-    bundle = dlarun.build(path, backends=["gpu"])
-    inputs = frames(bundle.inputs, 6)
-    with dlarun.open(bundle, "gpu") as runner:
-        assert runner.info["graph"]
-        views = [runner.infer(feeds)["output"][0] for feeds in inputs]  # only views keep the memory
-        pinned = emulator.live()["Allocation"]
-        reused = runner.infer(inputs[0])
-        runner.infer({"input": inputs[1]["input"].astype(np.float32)}, out=reused)
-        assert emulator.live()["Allocation"] == pinned
-    np.testing.assert_array_equal(reused["output"][0], views[1])
-    for feeds, view in zip(inputs, views, strict=True):
-        assert_close({"output": view[None]}, reference(path, feeds))
-    del views, view
-    assert not emulator.live()
-
-
 @pytest.mark.parametrize("backend", DLA_BACKENDS)
 def test_layer_times(pair, backend, monkeypatch):
     if backend != "tensorrt":
