@@ -47,6 +47,15 @@ def frames(ports, count=1, seed=0):
     return [{p.name: rng.uniform(-1, 1, p.shape).astype(p.dtype) for p in ports} for _ in range(count)]
 
 
+def from_one_buffer(inputs):
+    """The frames as a camera gives them: each overwrites the last."""
+    buffers = {name: np.empty_like(x) for name, x in inputs[0].items()}
+    for feeds in inputs:
+        for name, x in feeds.items():
+            buffers[name][...] = x
+        yield buffers
+
+
 def reference(path, feeds):
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))

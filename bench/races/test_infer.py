@@ -11,6 +11,7 @@ import dlarun
 from bench.races.bare import BareLoop
 from bench.races.race import race
 from dlarun.board.libraries import libraries
+from dlarun.measure.timing import time_stages
 from dlarun.model import nets
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +27,11 @@ def build(name, folder, dtype="float16"):
     return bundle, {port.name: np.random.default_rng(0).random(port.shape).astype(port.dtype)}
 
 
+def never_locked(feeds):
+    """A slice of a larger array takes the path of an array that is new in every frame."""
+    return {key: np.stack([x, x])[0] for key, x in feeds.items()}
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_infer_microseconds(name, tmp_path, figures):
     polygraphy = pytest.importorskip("polygraphy.backend.trt")
@@ -39,15 +45,13 @@ def test_infer_microseconds(name, tmp_path, figures):
         (bare.input[...],) = feeds.values()
         out, no_graph_out = ours.infer(feeds), no_graph.infer(feeds)
         own_out = {key: np.empty_like(y) for key, y in out.items()}
-        batch = {key: np.stack([x, x]) for key, x in feeds.items()}
-        sliced = {key: x[0] for key, x in batch.items()}  # like a new array, never page-locked
-        theirs = {key: x.copy() for key, x in feeds.items()}  # nor may the peer gain from our locks
+        new, theirs = never_locked(feeds), never_locked(feeds)
         times = race(
             {
                 "Polygraphy": lambda: peer.infer(theirs, check_inputs=False),
                 "infer": lambda: ours.infer(feeds, out),
                 "own out": lambda: ours.infer(feeds, own_out),
-                "new input": lambda: ours.infer(sliced, out),
+                "new input": lambda: ours.infer(new, out),
                 "no graph": lambda: no_graph.infer(feeds, no_graph_out),
                 "run": ours.run,
                 "bare": bare.run,
@@ -75,18 +79,25 @@ def test_map_microseconds_a_frame(name, dtype, tmp_path, figures):
         out = {key: np.empty_like(y) for key, y in runner.infer(feeds).items()}
         stages = dict(runner.stages(feeds, out))
 
-        def stream():
-            for outputs in runner.map([feeds] * count):
+        def stream(frame):
+            for outputs in runner.map([frame] * count):
                 last = outputs
             return last
 
+        new = never_locked(feeds)
         rivals = {"pack": stages["pack"], "device": runner.run, "unpack": stages["unpack"]}
-        times = race({**rivals, "infer": lambda: runner.infer(feeds), "map": stream})
-        np.testing.assert_array_equal(*(next(iter(one.values())) for one in (stream(), runner.infer(feeds))))
-    times["map"] /= count
+        maps = {"map": partial(stream, feeds), "map, new input": partial(stream, new)}
+        times = race({**rivals, **maps, "infer": lambda: runner.infer(feeds)}, 0.3)
+        for call in maps.values():
+            np.testing.assert_array_equal(
+                *(next(iter(one.values())) for one in (call(), runner.infer(feeds)))
+            )
+        in_frame = time_stages(list(stages.items()), 0.2)  # after the device has touched the buffers
+    times |= {key: times[key] / count for key in maps}
     slowest = max(times[stage] for stage in rivals)
     figures(
         f"{name} {dtype}",
         **{key: s * 1e6 for key, s in times.items()},
-        **{"map/slowest": times["map"] / slowest},
+        **{f"{key}/slowest": times[key] / slowest for key in maps},
+        **{f"{stage} in a frame": in_frame[stage] for stage in ("pack", "unpack")},
     )

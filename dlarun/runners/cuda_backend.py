@@ -199,6 +199,10 @@ class CudaSlot(Slot):
 
     def start(self) -> None:
         self.launch()
+        self.mark()
+
+    def mark(self) -> None:
+        """Make `finish` wait for all that is queued so far."""
         if status := self._record()[0]:
             self._fail("cuEventRecord", status)
 

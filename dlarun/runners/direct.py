@@ -9,11 +9,11 @@ from dlarun.ports import Array, Port
 from dlarun.runners.cuda_backend import CudaBackend, CudaSlot
 from dlarun.runners.lane import Converter, Lane
 from dlarun.runners.page_locks import PageLocks
-from dlarun.runners.runner import Outputs
+from dlarun.runners.runner import Feeds, Outputs
 
 # Below this a copy costs nothing; above it, and beyond a few results, pinning would starve a board.
 _PINNED_RESULT_BYTES = range(32 << 10, 64 << 20)
-_MOST_PINNED_RESULTS = 3
+_MOST_PINNED_RESULTS = 4  # three frames in flight, and one with the caller
 _LARGE_BYTES = 128 << 10  # a CPU pass over less is quicker than a copy outside the graph
 # From this size, a discrete GPU's driver stages an array faster than we do: it copies while it sends.
 _DRIVER_STAGED_BYTES = 512 << 10
@@ -80,6 +80,17 @@ class DirectLane(Lane):
             else None
         )
 
+    def sends_in_place(self, feeds: Feeds) -> bool:
+        """Whether every input is the caller's own page-locked array, so that none needs our staging."""
+        return type(feeds) is dict and all(
+            one.name in self._large
+            and type(x := feeds.get(one.name)) is np.ndarray
+            and x.dtype == one.port.dtype
+            and x.flags.c_contiguous
+            and self._locks.locked(x)
+            for one in self.packers
+        )
+
     def _fetch(self, port: Port, array: Array) -> bool:
         """Queue a large output's copy. False if it goes to our staging, and has yet to be unpacked."""
         backend, name = self._backend, port.name
@@ -111,7 +122,7 @@ class PinnedResults:
     """Output arrays that the device fills itself. Each result's memory is lent for as long as it lives."""
 
     def __init__(self, backend: CudaBackend, lane: Lane, ports: Sequence[Port]) -> None:
-        self._backend, self._inputs, self._ports = backend, lane.slot.inputs, ports
+        self._backend, self._lane, self._ports = backend, lane, ports
         self._slots: list[CudaSlot] = []
 
     @classmethod
@@ -127,10 +138,31 @@ class PinnedResults:
             if len(self._slots) == _MOST_PINNED_RESULTS:
                 return None
             slot = CudaSlot(
-                self._backend, self._inputs, self._backend.staging(self._backend.outputs), "pinned"
+                self._backend, self._lane.slot.inputs, self._backend.staging(self._backend.outputs), "pinned"
             )
             self._slots.append(slot)
         return {port.name: slot.outputs[port.name].lend(port.shape, port.dtype) for port in self._ports}
+
+    def reserve(self, feeds: Feeds) -> Outputs | None:
+        """A result for `start`, if this frame needs no CPU pass at all."""
+        return (
+            self.lend() if isinstance(self._lane, DirectLane) and self._lane.sends_in_place(feeds) else None
+        )
+
+    def start(self, feeds: Feeds, out: Outputs) -> Callable[[], Outputs]:
+        """Begin a reserved frame, and give the function that ends it."""
+        slot, uploads = self.slot_of(out), self._lane.slot
+        assert slot and isinstance(uploads, CudaSlot)
+        self._lane.pack(feeds)
+        uploads.mark()
+        slot.start()
+        uploads.finish()  # now the caller may overwrite its inputs
+
+        def finish() -> Outputs:
+            slot.finish()
+            return out
+
+        return finish
 
     def slot_of(self, out: Outputs) -> CudaSlot | None:
         """The slot that writes straight into `out`, if `out` is exactly what `lend` gave."""

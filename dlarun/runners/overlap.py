@@ -11,6 +11,7 @@ from dlarun.errors import DlarunError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
+H = TypeVar("H", bound="Helper")
 MAX_DEPTH = 16
 
 
@@ -39,7 +40,7 @@ class Helper:
             raise error
         return result
 
-    def __enter__(self) -> "Helper":
+    def __enter__(self: H) -> H:
         self._thread.start()
         return self
 

@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dlarun.errors import DeviceError
 from dlarun.ports import Array, Port
 from dlarun.runners.backend import Backend, Slot
 from dlarun.runners.checks import OnDevice
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from dlarun.runners.direct import PinnedResults
 
 T = TypeVar("T")
-_THREAD_WORTHY_BYTES = 256 << 10  # less unpacking than this is quicker than a hand-over between threads
 
 
 def _shortcuts(
@@ -122,26 +120,14 @@ class Pipeline(Runner):
         return [(name, partial(self._guarded, step)) for name, step in steps]
 
     def map(self, frames: Iterable[Feeds], depth: int = 3) -> Iterator[Outputs]:
-        from itertools import cycle
-
-        from dlarun.runners.overlap import Helper, check_depth, overlap
+        from dlarun.runners.in_flight import InFlight
+        from dlarun.runners.overlap import check_depth, overlap
 
         check_depth(depth)
         lanes = self._guarded(self._take_lanes, depth)
-        turn = cycle(lanes)
-        threaded = sum(layout.nbytes for layout in self._backend.outputs.values()) >= _THREAD_WORTHY_BYTES
-
-        def start(feeds: Feeds) -> Callable[[], Outputs]:
-            lane = next(turn)
-            try:
-                self._start(lane, feeds)
-            except OnDevice:
-                return partial(dict, self.infer(feeds))
-            return unpacker.submit(self._finish, lane) if threaded else partial(self._finish, lane)
-
         try:
-            with Helper("dlarun-unpack") as unpacker:
-                yield from overlap(start, frames, depth)
+            with InFlight(self._life, lanes, self._results, self.infer) as flight:
+                yield from overlap(flight.start, frames, depth)
         finally:
             self._spare_lanes += lanes
 
@@ -154,28 +140,6 @@ class Pipeline(Runner):
         for lane in lanes:
             lane.slot.settle()  # in case its last frame was interrupted
         return lanes
-
-    def _start(self, lane: Lane, feeds: Feeds) -> None:
-        with self._lock:
-            self._life.require_usable()
-            lane.pack(feeds)
-            self._life.unsettled = True
-            try:
-                self._life.enter()
-                lane.slot.start()
-            except DeviceError as error:
-                self._life.note(error)
-                raise
-
-    def _finish(self, lane: Lane) -> Outputs:
-        with lane.lock:
-            self._life.require_usable()
-            try:
-                lane.slot.finish()
-            except DeviceError as error:
-                self._life.note(error)
-                raise
-            return lane.unpack(lane.new_outputs())
 
     def warm(self) -> None:
         self._warm = True

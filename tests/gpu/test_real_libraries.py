@@ -9,7 +9,16 @@ import pytest
 import dlarun
 from dlarun.board.libraries import libraries
 from dlarun.model import nets
-from tests.support import assert_close, assert_same, frames, reference, saved, two_by_two, with_tail
+from tests.support import (
+    assert_close,
+    assert_same,
+    frames,
+    from_one_buffer,
+    reference,
+    saved,
+    two_by_two,
+    with_tail,
+)
 
 pytestmark = pytest.mark.gpu
 CUDA_BACKENDS = ["gpu", "hybrid", "tensorrt"]
@@ -92,6 +101,7 @@ def test_locking_the_callers_arrays_changes_no_result(pair, tmp_path):
     torch = pytest.importorskip("torch")
     bundle = dlarun.build(saved(nets.stack(224, "float16"), tmp_path), backends=["gpu"])
     inputs = frames(bundle.inputs, 12)
+    torch.cuda.init()  # or is_pinned is always false
     with dlarun.open(bundle, "gpu") as first, dlarun.open(bundle, "gpu") as second:
         expected = [first.infer(feeds)["output"].copy() for feeds in inputs]
         heap = [np.ones_like(inputs[0]["input"]) for _ in range(3)]  # neighbours may share a page
@@ -111,6 +121,8 @@ def test_locking_the_callers_arrays_changes_no_result(pair, tmp_path):
                     os._exit(0)
                 os.waitpid(child, 0)
                 assert not torch.from_numpy(heap[1]).is_pinned()
+        mapped = [outputs["output"].copy() for outputs in first.map(from_one_buffer(inputs))]
+        np.testing.assert_array_equal(mapped, expected)
     assert not torch.from_numpy(heap[1]).is_pinned()
 
 

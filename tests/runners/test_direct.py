@@ -7,7 +7,7 @@ import dlarun
 from dlarun.model import nets
 from dlarun.runners import page_locks
 from dlarun.runners.page_locks import USES_BEFORE_LOCKING
-from tests.support import assert_close, assert_same, emulate, frames, reference, saved
+from tests.support import assert_close, assert_same, emulate, frames, from_one_buffer, reference, saved
 
 
 @pytest.mark.parametrize("integrated", [0, 1])
@@ -69,6 +69,15 @@ def test_parts_of_arrays_and_other_types_are_never_locked(discrete):
         out["output"][...] = 0
         assert_same(runner.infer(given, out), expected)
     assert locked() == 0
+
+
+@pytest.mark.parametrize("keep", [np.copy, np.asarray], ids=["results dropped", "results kept"])
+def test_map_sends_a_reused_buffer_before_it_is_overwritten(discrete, keep):
+    runner, _ = discrete
+    inputs = frames(runner.input_ports, 14)
+    expected = [runner.infer(feeds)["output"].copy() for feeds in inputs]
+    mapped = [keep(outputs["output"]) for outputs in runner.map(from_one_buffer(inputs))]
+    np.testing.assert_array_equal(mapped, expected)
 
 
 def test_locked_memory_has_a_limit(discrete, monkeypatch):

@@ -1,12 +1,11 @@
 import threading
 
-import numpy as np
 import pytest
 
 import dlarun
 from dlarun.model import nets
 from dlarun.ports import BACKENDS
-from tests.support import assert_same, frames, saved
+from tests.support import assert_same, frames, from_one_buffer, saved
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -14,15 +13,9 @@ pytestmark = pytest.mark.usefixtures("machine")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_frames_keep_their_order_when_the_camera_reuses_its_buffer(tmp_path, backend):
     bundle = dlarun.build(saved(nets.stack(288), tmp_path))  # large enough to unpack on a second thread
-    inputs, buffer = frames(bundle.inputs, 7), np.empty(bundle.inputs[0].shape, np.float32)
-
-    def camera():
-        for feeds in inputs:
-            buffer[...] = feeds["input"]
-            yield {"input": buffer}
-
+    inputs = frames(bundle.inputs, 7)
     with dlarun.open(bundle, backend) as runner:
-        for feeds, outputs in zip(inputs, list(runner.map(camera())), strict=True):
+        for feeds, outputs in zip(inputs, list(runner.map(from_one_buffer(inputs))), strict=True):
             assert_same(outputs, runner.infer(feeds))
 
 
