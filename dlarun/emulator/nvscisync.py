@@ -29,8 +29,8 @@ class SyncObject:
             self._changed.notify_all()
 
     def reaches(self, value: int, timeout_s: float | None) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: self._value >= value, timeout_s)
+        with self._changed:  # even a poll sleeps a little: a spinning caller would starve the DLA of the GIL
+            return self._changed.wait_for(lambda: self._value >= value, 1e-5 if timeout_s == 0 else timeout_s)
 
 
 class Fence(NamedTuple):

@@ -93,13 +93,17 @@ def memory(judge: Judge, rows: list[Row]) -> Finding:
             if copies
             else duration(p50(usual))
         )
+        price = ""
         if faster:
             ratio, best = min(faster, key=lambda pair: pair[0])
             winners.append(best)
             choice = f'memory="{best["variant"]}" {relative(ratio)} than'
+            # A pageable copy spins inside the driver, which hides the wake-up of a blocking wait.
+            if best["cpu_us"] and usual["cpu_us"] and best["cpu_us"] > 1.5 * usual["cpu_us"]:
+                price = f", but {best['cpu_us'] / usual['cpu_us']:.1f}x the CPU time"
         else:
             choice = "no mode measurably beats" if modes else "the only mode timed is"
-        clauses.append(f"on {backend}, {choice} {usual['variant']} ({cost})")
+        clauses.append(f"on {backend}, {choice} {usual['variant']} ({cost}){price}")
     return Finding(clauses, label(min(winners, key=p50)) if winners else None)
 
 

@@ -136,7 +136,7 @@ def _memory(judge: Judge, trial: Trial) -> Iterator[Table]:
         "compute": _stage("submit", "wait"),
         "copy out": _stage("copy_out"),
     }
-    numbers = _P50 | _P99 | parts | {"in place": _series(judge, "run")} | _ENERGY
+    numbers = _P50 | _P99 | parts | {"in place": _series(judge, "run")} | _CPU | _ENERGY
     yield _table(
         trial.rows, _checked("mode"), numbers | _ratios(judge, trial.rows, lambda row: row["backend"])
     )

@@ -153,6 +153,10 @@ class CudaSlot(Slot):
         self._record = partial(cuda.driver.cuEventRecord, event, stream)
         self._synchronize = partial(cuda.driver.cuEventSynchronize, event)
         self._task_status = backend.task_status
+        # A discrete GPU's stream spins, and needs no event. A Jetson's may sleep instead.
+        self._spin = None
+        if not blocking and not cuda.attribute("INTEGRATED"):
+            self._spin = partial(cuda.driver.cuStreamSynchronize, stream)
 
     @cached_property
     def launch(self) -> Step:
@@ -190,9 +194,12 @@ class CudaSlot(Slot):
     def execute(self, launch: Callable[[], object] | None = None) -> None:
         """`launch` takes the place of submitting. This is the hot path, so it calls no other method."""
         (launch or self._backend.submit)()
-        if status := self._record()[0]:
+        if self._spin:
+            if status := self._spin()[0]:
+                self._fail("cuStreamSynchronize", status)
+        elif status := self._record()[0]:
             self._fail("cuEventRecord", status)
-        if status := self._synchronize()[0]:
+        elif status := self._synchronize()[0]:
             self._fail("cuEventSynchronize", status)
         if status := self._task_status():
             raise self._backend.fault(status)

@@ -176,3 +176,10 @@ def test_a_flag_withholds_energy():
     assert found["flags"] == ["thermal throttling"]
     assert found["text"].endswith("flagged: thermal throttling, so energy is withheld.")
     assert "mJ" not in found["text"]
+
+
+def test_a_memory_mode_that_wins_by_spinning_says_what_it_costs():
+    pinned = row("gpu", 589, "memory", variant="pinned", cpu_us=188)
+    pageable = row("gpu", 451, "memory", variant="pageable", cpu_us=452)
+    (verdict,) = results(pinned, pageable)["verdicts"]
+    assert 'memory="pageable"' in verdict["text"] and "but 2.4x the CPU time" in verdict["text"]
