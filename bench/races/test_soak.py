@@ -1,7 +1,9 @@
 """Memory after 100,000 inferences and after 1,000 opens and closes, in a fresh process for each backend."""
 
+import ctypes
 import gc
 import os
+import sys
 import threading
 
 import numpy as np
@@ -18,21 +20,32 @@ INFERENCES, OPENS = 100_000, 1_000
 FLAT_MIB = 4
 
 
-def _resident_mib():
+class _Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h")
+    ]
+
+
+def _memory():
+    """MiB in use by malloc's callers, Python's blocks, and resident MiB, which counts freed memory too."""
     gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    heap = mallinfo()
     with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return np.array([(heap.used + heap.mapped) / 2**20, sys.getallocatedblocks(), resident / 2**20])
 
 
 def _growth(step, count):
     """Over `count` steps, after a tenth as many have filled the allocators' pools."""
     for _ in range(count // 10):
         step()
-    before = _resident_mib(), threading.active_count(), len(os.listdir("/proc/self/fd"))
+    before = _memory(), threading.active_count(), len(os.listdir("/proc/self/fd"))
     for _ in range(count):
         step()
     assert before[1:] == (threading.active_count(), len(os.listdir("/proc/self/fd")))
-    return _resident_mib() - before[0]
+    return dict(zip(("heap_mib", "blocks", "resident_mib"), _memory() - before[0], strict=True))
 
 
 def soak(bundle, backend):
@@ -48,13 +61,18 @@ def soak(bundle, backend):
     return growth
 
 
+def flat(growth):
+    return max(growth["heap_mib"], growth["resident_mib"]) < FLAT_MIB and growth["blocks"] < OPENS
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_growth_mib(backend, tmp_path, figures):
+def test_memory_growth(backend, tmp_path, figures):
     onnx.save(nets.stack(16), tmp_path / "model.onnx")
     bundle = dlarun.build(tmp_path / "model.onnx", backends=[backend])
     inferences, opens = call_in_worker(soak, os.fspath(bundle), backend, timeout_s=900)
-    figures(backend, emulated=libraries().emulated(backend), inferences=inferences, opens=opens)
-    assert inferences < FLAT_MIB
-    if backend == "gpu" and opens >= FLAT_MIB and libraries().tensorrt("gpu").__name__ == "tensorrt_rtx":
+    for name, growth in (("inferences", inferences), ("opens", opens)):
+        figures(f"{backend} {name}", emulated=libraries().emulated(backend), **growth)
+    assert flat(inferences)
+    if backend == "gpu" and not flat(opens) and libraries().tensorrt("gpu").__name__ == "tensorrt_rtx":
         pytest.xfail("TensorRT-RTX 1.4 keeps host memory for each execution context, with or without dlarun")
-    assert opens < FLAT_MIB
+    assert flat(opens)

@@ -7,6 +7,7 @@ with dlarun's bindings, so a mistake there shows.
 import _thread
 import ctypes
 import struct
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
@@ -61,7 +62,8 @@ class Export:
     def __init__(self, function: Callable[..., int | None], arguments: str, void: bool = False) -> None:
         prototype = ctypes.CFUNCTYPE(None if void else ctypes.c_uint32, *(_TYPES[code] for code in arguments))
         self._callback = prototype(function)
-        self.address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        # Not ctypes.cast, whose reference cycle would keep an unloaded model until a full collection.
+        self.address = int.from_bytes(bytes(self._callback), sys.byteorder)
 
 
 class CLibrary:

@@ -140,3 +140,20 @@ print(json.dumps([calls, list(sys.modules), open("/proc/self/maps").read()]))
     assert not {"cuda", "tensorrt", "tensorrt_rtx", "pytest"} & set(modules)
     assert "libcuda.so" not in maps
     assert not done.stderr, "an open runner ends quietly with its process"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_closing_frees_the_model_without_the_garbage_collector(pair, machine, backend):
+    def loaded():
+        return sum(type(thing) is Program for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = loaded()
+        with dlarun.open(pair, backend) as runner:
+            runner.infer(frames(pair.inputs)[0])
+            assert loaded() == before + 1
+        assert loaded() == before
+    finally:
+        gc.enable()
