@@ -157,10 +157,13 @@ class Compilation:
     def _placement(self) -> list[tuple[str, str]]:
         """Each engine layer's name and type."""
         refused = refused_layers(self.network) if self.on_dla else {}
+        varying, working = {port.name for port in input_ports(self.model)}, []
+        for node in self.model.graph.node:  # a builder folds the others away
+            if node.op_type != "Shape" and not varying.isdisjoint(node.input):
+                varying.update(node.output)
+                working.append(node)
         layers = []
-        for fits, run in itertools.groupby(
-            self.model.graph.node, lambda n: self.on_dla and n.name not in refused
-        ):
+        for fits, run in itertools.groupby(working, lambda n: self.on_dla and n.name not in refused):
             nodes = list(run)
             subgraph = (f"{{ForeignNode[{nodes[0].name}...{nodes[-1].name}]}}", "DLA")
             layers += [subgraph] if fits else [(node.name, node.op_type) for node in nodes]
