@@ -56,7 +56,6 @@ class Jetson:
         self.library("libnvscibuf.so.1", NVSCI)
         shutil.copy(root / LIBRARIES / "libnvscibuf.so.1", root / LIBRARIES / "libnvscisync.so.1")
         self.cudla(cores=self.tree.module.cores)
-        self.tree.write("site/cuda/__init__.py", "")
         self.tree.write("site/cuda/bindings/__init__.py", '__version__ = "12.9.11"')
         self.tree.write("site/cuda/bindings/driver.py", BINDINGS)
         self.tree.write("site/tensorrt.py", TENSORRT.format("10.16.2", 0))

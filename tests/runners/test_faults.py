@@ -137,7 +137,8 @@ print(json.dumps([calls, list(sys.modules), open("/proc/self/maps").read()]))
     done = subprocess.run([sys.executable, "-c", script, pair], capture_output=True, text=True, check=True)
     calls, modules, maps = json.loads(done.stdout)
     assert "cudlaSubmitTask" in calls and all(name.startswith(("cudla", "NvSci")) for name in calls)
-    assert not {"cuda", "tensorrt", "tensorrt_rtx", "pytest"} & set(modules)
+    # cuda-bindings 12.9 imports the empty namespace `cuda` into every process.
+    assert not {"cuda.bindings", "tensorrt", "tensorrt_rtx", "pytest"} & set(modules)
     assert "libcuda.so" not in maps
     assert not done.stderr, "an open runner ends quietly with its process"
 
