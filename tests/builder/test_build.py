@@ -148,7 +148,13 @@ def test_golden_buffers_are_what_the_loadable_gives(tmp_path, precision):
         for name, buffer in runner.inputs.items():
             buffer[...] = golden[name]
         runner.run()
-        assert all(buffer.any() and (buffer == golden[name]).all() for name, buffer in runner.outputs.items())
+        # TensorRT 11's graph takes the weights through FP16, which can move a value by a step or two.
+        steps = 2 if precision == "int8" and (bundle.path / "dla.typed.onnx").exists() else 0
+        for name, buffer in runner.outputs.items():
+            assert buffer.any()
+            np.testing.assert_allclose(
+                buffer.view(np.int8), golden[name].view(np.int8).astype(int), atol=steps
+            )
 
 
 def test_an_int8_bundle_is_rebuilt_elsewhere_without_its_data(pair, pair_model, tmp_path, monkeypatch):

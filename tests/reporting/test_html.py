@@ -1,5 +1,6 @@
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -43,7 +44,9 @@ def in_browser(page, folder):
         pytest.skip("needs Chromium")
     (folder / "report.html").write_text(page, "utf-8")
     (folder / "observer.html").write_text(OBSERVER)
-    options = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]
+    options = ["--headless", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]
+    if os.geteuid() == 0:  # root cannot use the sandbox
+        options.append("--no-sandbox")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     command = [
         BROWSER,
