@@ -12,7 +12,7 @@ from dlarun.runners.overlap import Helper
 from dlarun.runners.runner import Feeds, Outputs
 
 if TYPE_CHECKING:
-    from dlarun.runners.direct import PinnedResults
+    from dlarun.runners.pinned_results import PinnedResults
 
 _THREAD_WORTHY_BYTES = 256 << 10  # less unpacking than this is quicker than a hand-over between threads
 

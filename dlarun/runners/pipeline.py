@@ -15,7 +15,7 @@ from dlarun.runners.runner import Feeds, Outputs, Runner, Stage
 
 if TYPE_CHECKING:
     from dlarun.runners.device_path import DevicePath
-    from dlarun.runners.direct import PinnedResults
+    from dlarun.runners.pinned_results import PinnedResults
 
 T = TypeVar("T")
 
@@ -23,10 +23,11 @@ T = TypeVar("T")
 def _shortcuts(
     backend: Any, lane: Lane, inputs: Sequence[Port], outputs: Sequence[Port]
 ) -> "tuple[Lane, PinnedResults | None]":
-    from dlarun.runners import direct
+    from dlarun.runners.direct import DirectLane
+    from dlarun.runners.pinned_results import PinnedResults
 
-    lane = direct.DirectLane.offered_by(backend, inputs, outputs) or lane
-    return lane, direct.PinnedResults.offered_by(backend, lane, outputs)
+    lane = DirectLane.offered_by(backend, inputs, outputs) or lane
+    return lane, PinnedResults.offered_by(backend, lane, outputs)
 
 
 class Pipeline(Runner):

@@ -124,7 +124,7 @@ def test_running_a_bundle_on_a_board_imports_nothing_heavy(pair, tmp_path, monke
     install(monkeypatch, tmp_path, "agx-orin")
     script = """
 import sys, dlarun
-from dlarun.runners import opening, engines, hybrid, standalone, direct
+from dlarun.runners import opening, engines, hybrid, standalone, pinned_results
 dlarun.Bundle.load(sys.argv[1]).describe("hybrid").read()
 print(*sys.modules)
 """
