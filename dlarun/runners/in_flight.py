@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _THREAD_WORTHY_BYTES = 256 << 10  # less unpacking than this is quicker than a hand-over between threads
 
 
-class InFlight(Helper):
+class InFlight:
     """Packs on the caller's thread, and unpacks large outputs on its own."""
 
     def __init__(
@@ -27,7 +27,7 @@ class InFlight(Helper):
         direct: "PinnedResults | None",
         infer: Callable[[Feeds], Outputs],
     ) -> None:
-        super().__init__("dlarun-unpack")
+        self._unpacker = Helper("dlarun-unpack")
         self._life, self._direct, self._infer = life, direct, infer
         self._idle = list(lanes)  # the last to be freed goes first: the CPU's cache may still hold it
         self._threaded = sum(block.nbytes for block in lanes[0].slot.outputs.values()) >= _THREAD_WORTHY_BYTES
@@ -54,7 +54,7 @@ class InFlight(Helper):
             self._idle.append(lane)
             self._life.note(error)
             raise
-        return self.submit(self._finish, lane) if self._threaded else partial(self._finish, lane)
+        return self._unpacker.submit(self._finish, lane) if self._threaded else partial(self._finish, lane)
 
     def _finish(self, lane: Lane) -> Outputs:
         with lane.lock:
@@ -67,3 +67,6 @@ class InFlight(Helper):
                 raise
             finally:
                 self._idle.append(lane)
+
+    def close(self) -> None:
+        self._unpacker.close()

@@ -11,7 +11,6 @@ from dlarun.errors import DlarunError, UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
-H = TypeVar("H", bound="Helper")
 MAX_DEPTH = 16
 
 
@@ -31,6 +30,8 @@ class Helper:
                 self._results.put((None, error))
 
     def submit(self, function: Callable[[T], R], argument: T) -> Callable[[], R]:
+        if not self._thread.is_alive():  # a map of small outputs never needs it
+            self._thread.start()
         self._jobs.put((function, argument))
         return self._take
 
@@ -40,13 +41,10 @@ class Helper:
             raise error
         return result
 
-    def __enter__(self: H) -> H:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
 
 def check_depth(depth: int) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -127,7 +128,7 @@ class Pipeline(Runner):
         check_depth(depth)
         lanes = self._guarded(self._take_lanes, depth)
         try:
-            with InFlight(self._life, lanes, self._results, self.infer) as flight:
+            with closing(InFlight(self._life, lanes, self._results, self.infer)) as flight:
                 yield from overlap(flight.start, frames, depth)
         finally:
             self._spare_lanes += lanes

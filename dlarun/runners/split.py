@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,7 +145,7 @@ class SplitRunner(Runner):
                 yield self._deliver(values)
 
     def _ahead(self, part: Part, stream: Iterator[Values]) -> Iterator[Values]:
-        with Helper(f"dlarun-{part.name}") as thread:
+        with closing(Helper(f"dlarun-{part.name}")) as thread:
             yield from overlap(partial(thread.submit, part.apply), stream, 2)
 
     def _through_dla(self, part: Part, stream: Iterator[Values], depth: int) -> Iterator[Values]:
