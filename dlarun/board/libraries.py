@@ -145,6 +145,12 @@ class Libraries:
                 "Run it on the machine that it was built for, or build its ONNX model here."
             )
 
+    def tensorrt_to_inspect(self, backend: str, name: object, built_by_emulator: bool) -> Any:
+        """The module that can load an engine. Beside a real GPU, only the DLA's reads the emulator's."""
+        on_gpu = backend == "gpu" and not built_by_emulator
+        self.require_origin("gpu" if on_gpu else "tensorrt", name, built_by_emulator)
+        return self.tensorrt("gpu" if on_gpu else "dla")
+
     def target(self) -> tuple[str, tuple[int, ...]]:
         """The SoC and TensorRT release that DLA builds are for."""
         from dlarun.emulator.settings import RELEASES

@@ -41,10 +41,7 @@ def describe_engine(path: StrPath, emulate: Emulate = None) -> str:
     machine, bundle = libraries(emulate), wrap(path)
     backend = bundle.backends[0]
     artifact = bundle.describe(backend)
-    if backend != "gpu" or artifact.emulated:
-        backend = "tensorrt"
-    machine.require_origin(backend, path, artifact.emulated)
-    trt = machine.tensorrt("gpu" if backend == "gpu" else "dla")
+    trt = machine.tensorrt_to_inspect(backend, path, artifact.emulated)
     engine = _deserialize(trt, trt.Runtime(tensorrt.logger(trt)), artifact.read(), path)
     return str(engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON))
 
